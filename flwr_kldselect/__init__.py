@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from flwr_kldselect.client.source import label_source
     from flwr_kldselect.server.checkpoint import CheckpointError
     from flwr_kldselect.server.gathering import FederationError
+    from flwr_kldselect.server.muon import ServerMuon
     from flwr_kldselect.server.report import RoundReport
     from flwr_kldselect.server.strategy import KLDSelect
 
@@ -33,6 +34,7 @@ __all__ = [
     "SelectionRequest",
     "SelectionState",
     "Selector",
+    "ServerMuon",
     "label_source",
     "select",
 ]
@@ -45,6 +47,7 @@ _LAZY_MODULES = {
     "CheckpointError": "server.checkpoint",
     "RoundReport": "server.report",
     "KLDSelect": "server.strategy",
+    "ServerMuon": "server.muon",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from mypy

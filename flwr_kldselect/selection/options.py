@@ -80,6 +80,13 @@ class SelectionOptions:
         self.oversampler = _as_oversampling(self.oversampling)
 
     @property
+    def seats(self) -> int:
+        """Return the most clients that ``max_clients`` and the round's budget allow."""
+        if self.round_budget is None:
+            return self.max_clients
+        return min(self.max_clients, self.round_budget // self.min_quota)
+
+    @property
     def selector_name(self) -> str:
         """Return the selector's name, or its class's."""
         if isinstance(self.selector, str):

@@ -171,9 +171,7 @@ def _request(
         )
         sizes[over] = options.client_budget
 
-    seats = min(options.max_clients, len(candidates))
-    if options.round_budget is not None:
-        seats = min(seats, options.round_budget // options.min_quota)
+    seats = min(options.seats, len(candidates))
     read_only = offers.view()
     read_only.flags.writeable = False
     return SelectionRequest(

@@ -3,12 +3,20 @@
 Strategies are recognised by class name, which is the same in both of Flower's APIs.
 """
 
-from flwr_kldselect.server.inner import layers, setting
+from flwr_kldselect.server.inner import is_built_in, layers, setting
 from flwr_kldselect.server.log import logger
 from flwr_kldselect.server.options import ServerOptions
 
 _IGNORE_WEIGHTS = ("FedMedian", "FedTrimmedAvg", "Bulyan", "QFedAvg", "FedXgbBagging")
-_ONLY_READ_UPDATES = ("FedAvg", "FedProx", "FedAvgM", "FedAdam", "FedAdagrad", "FedYogi")
+_ONLY_READ_UPDATES = (
+    "FedAvg",
+    "FedProx",
+    "FedAvgM",
+    "FedAdam",
+    "FedAdagrad",
+    "FedYogi",
+    "ServerMuon",
+)
 _DISCARD_UPDATES = ("Krum", "MultiKrum", "FedXgbCyclic")
 
 
@@ -22,14 +30,12 @@ def reconcile(strategy: object, options: ServerOptions) -> None:
             "a privacy accountant needs a fixed cohort with equal weights, and "
             "KLDSelect gives neither: its epsilon would be wrong"
         )
-    needed, seats = needed_updates(strategy), options.max_clients
-    if options.round_budget is not None:
-        seats = min(seats, options.round_budget // options.min_quota)
-    if needed > seats:
+    needed = needed_updates(strategy)
+    if needed > options.seats:
         raise ValueError(
             f"the wrapped strategy needs {needed} updates a round (4f+3 for Bulyan, "
             f"num_sampled_clients for privacy noise), but max_clients and round_budget "
-            f"allow {seats}"
+            f"allow {options.seats}"
         )
     options.min_clients = max(options.min_clients, needed)
     if setting(strategy, "num_sampled_clients", 0):
@@ -75,8 +81,7 @@ def has_fixed_shapes(strategy: object) -> bool:
 
 def only_reads_updates(strategy: object) -> bool:
     """Tell whether the strategy is known never to change an update's arrays in place."""
-    kind = type(strategy)
-    return kind.__module__.startswith("flwr.") and kind.__name__ in _ONLY_READ_UPDATES
+    return is_built_in(strategy) and type(strategy).__name__ in _ONLY_READ_UPDATES
 
 
 def needed_metrics(strategy: object) -> tuple[str, ...]:

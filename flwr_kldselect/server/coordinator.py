@@ -223,8 +223,9 @@ class Coordinator:
         state = self.roster.state
         if state.round % _STARVATION_CHECK_ROUNDS or "starved" in self._warned:
             return
-        resting = self.train_rests.records
-        picks = state.picks[self.roster.available(resting).any(axis=1)]
+        # A node whose last turn failed goes unused through no fault of the selector.
+        failing = self.train_rests.records
+        picks = state.picks[self.roster.available(failing).any(axis=1)]
         used = np.count_nonzero(picks)
         # Random picks would have reached about two thirds of this many, or more.
         if used < min(int(picks.sum()), len(picks)) / 2:

@@ -28,6 +28,11 @@ def setting(strategy: object, name: str, default: Any) -> Any:
     return found[-1] if found else default
 
 
+def is_built_in(strategy: object) -> bool:
+    """Tell whether the strategy's class is Flower's or this package's, and so is known."""
+    return type(strategy).__module__.partition(".")[0] in ("flwr", "flwr_kldselect")
+
+
 def skips_evaluation(strategy: object) -> bool:
     """Tell whether federated evaluation is switched off."""
     return any(setting(strategy, name, None) == 0 for name in _EVALUATE_FRACTIONS)

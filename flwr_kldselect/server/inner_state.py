@@ -7,15 +7,16 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
-from flwr_kldselect.server.inner import layers
+from flwr_kldselect.server.inner import is_built_in, layers
 from flwr_kldselect.server.log import logger
 
 Arrays = dict[str, NDArray[Any]]
 
-# By base class. Flower's other strategies set their state anew in each round.
+# By base class. The other built-in strategies set their state anew in each round.
 _STATE = {
     "FedAvgM": ("momentum_vector", "current_arrays"),
     "FedOpt": ("m_t", "v_t"),
+    "ServerMuon": ("_momenta",),
     "DifferentialPrivacyAdaptiveBase": ("clipping_norm",),
 }
 
@@ -49,7 +50,7 @@ def restore(strategy: object, groups: Mapping[str, Arrays]) -> None:
             value = float(arrays["value"])
         setattr(layer, name, value)
     for layer in layers(strategy):
-        if not type(layer).__module__.startswith("flwr."):
+        if not is_built_in(layer):
             logger.warning(
                 "KLDSelect: %s is not one of Flower's strategies, so any state of its "
                 "own is not in the checkpoint",

@@ -84,8 +84,7 @@ client_budget, round_budget, min_quota, oversampling
         )
         compatibility.reconcile(self.strategy, self._options)
         self._weight_key: str = inner.setting(self.strategy, "weighted_by_key", "num-examples")
-        self._channel = GridChannel()
-        self._coordinator = Coordinator(self._options, self._channel)
+        self._channel, self._coordinator = self._new_run()
         self._train_screen, self._evaluate_screen = ReplyScreen(), ReplyScreen()
         self._guarded = GuardedAggregation(self.strategy)
         self._completed_rounds = 0
@@ -193,8 +192,7 @@ client_budget, round_budget, min_quota, oversampling
         elif self._is_just_loaded:
             result = Result(arrays=initial_arrays)
         else:
-            self._channel = GridChannel()
-            self._coordinator = Coordinator(self._options, self._channel)
+            self._channel, self._coordinator = self._new_run()
             self._completed_rounds = 0
             result = Result(arrays=initial_arrays)
             _note(
@@ -236,13 +234,16 @@ client_budget, round_budget, min_quota, oversampling
         """Restore the state and return the model. Your loop, or ``start``, then goes on."""
         return self._load(Path(path), None).arrays
 
+    def _new_run(self) -> tuple[GridChannel, Coordinator]:
+        channel = GridChannel()
+        return channel, Coordinator(self._options, channel)
+
     def _save(self, path: Path, result: Result) -> None:
         progress = checkpoints.Progress(self._completed_rounds, result)
         checkpoints.save(path, self._coordinator, self.strategy, progress)
 
     def _load(self, path: Path, like: ArrayRecord | None) -> Result:
-        channel = GridChannel()
-        coordinator = Coordinator(self._options, channel)
+        channel, coordinator = self._new_run()
         progress = checkpoints.load(path, coordinator, self.strategy, like)
         self._channel, self._coordinator = channel, coordinator
         self._completed_rounds = progress.completed_rounds

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-import torch
 from flwr.app import Context
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.local_grid import LocalGrid
+from flwr_kldselect.sim.models import uses_cuda
 
 Server = Callable[[Grid], object]
 _FIRST_NODE_ID = 2  # 1 is the SuperLink
@@ -33,10 +33,9 @@ def run_on_flower(server: Server, client_app: ClientApp, experiment: Experiment)
     def main(grid: Grid, _: Context) -> None:
         server(grid)
 
-    has_gpu = experiment.device != "cpu" and torch.cuda.is_available()
     resources = {
         "num_cpus": experiment.client_cpus,
-        "num_gpus": experiment.client_gpus if has_gpu else 0.0,
+        "num_gpus": experiment.client_gpus if uses_cuda(experiment) else 0.0,
     }
     run_simulation(
         app, client_app, experiment.num_clients, backend_config={"client_resources": {**resources}}

@@ -13,7 +13,7 @@ from flwr_kldselect.selection.options import SELECTORS, SelectionOptions
 _CHOICES = {
     "partition": ("iid", "dirichlet", "shards"),
     "model": ("cnn", "resnet18", "mlp"),
-    "aggregator": ("fedavg", "fedprox", "fedavgm", "fedadam"),
+    "aggregator": ("fedavg", "fedprox", "fedavgm", "fedadam", "muon"),
     "selector": (*SELECTORS, "none"),
     "device": ("auto", "cpu", "cuda"),
 }
@@ -28,7 +28,14 @@ _AT_LEAST_ONE = (
     "client-cpus",
 )
 _BUILT_IN_DATA = ("cifar10", "digits")
-_ABOVE_ZERO = ("alpha", "tail", "learning-rate", "server-learning-rate", "adam-tau")
+_ABOVE_ZERO = (
+    "alpha",
+    "tail",
+    "learning-rate",
+    "server-learning-rate",
+    "adam-tau",
+    "muon-learning-rate",
+)
 _AT_MOST_ONE = ("tail", "min-keep", "buffer-share", "dropout", "server-momentum", "adam-beta-2")
 # These say where and on what a run happens, not what it computes.
 _LOCAL = ("data-dir", "device", "client-cpus", "client-gpus")
@@ -57,7 +64,6 @@ class Experiment:
     epochs: int = 1
     batch_size: int = 32
     learning_rate: float = 0.05
-    clip_norm: float = 0.0
     logit_adjustment: float = 0.0
 
     aggregator: str = "fedavg"
@@ -66,6 +72,8 @@ class Experiment:
     server_momentum: float = 0.8
     adam_beta_2: float = 0.99
     adam_tau: float = 0.001
+    muon_learning_rate: float = 0.1
+    muon_weight_decay: float = 0.5
 
     selector: str = "balanced"
     max_clients: int = SelectionOptions.max_clients

@@ -22,14 +22,15 @@ def build_model(experiment: Experiment) -> nn.Module:
         else:
             model = nn.Sequential(*_head(height * width * channels, data.num_classes))
     # The images are stored channels-last, and convolutions on a CPU are faster so.
-    return model.to(_device(experiment.device), memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return model.to("cuda" if uses_cuda(experiment) else "cpu", memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
-def _device(name: str) -> torch.device:
-    has_cuda = name != "cpu" and torch.cuda.is_available()
-    if name == "cuda" and not has_cuda:
+def uses_cuda(experiment: Experiment) -> bool:
+    """Tell whether the experiment runs on a GPU. Refuse it if it needs one and has none."""
+    has_cuda = experiment.device != "cpu" and torch.cuda.is_available()
+    if experiment.device == "cuda" and not has_cuda:
         raise ValueError("device is 'cuda', but PyTorch finds no CUDA device")
-    return torch.device("cuda" if has_cuda else "cpu")
+    return has_cuda
 
 
 def _head(features: int, num_classes: int) -> list[nn.Module]:

@@ -17,7 +17,7 @@ from flwr_kldselect.sim.config import Run
 from flwr_kldselect.sim.data import load_data
 from flwr_kldselect.sim.engines import ENGINES
 from flwr_kldselect.sim.experiment import Experiment
-from flwr_kldselect.sim.models import build_model
+from flwr_kldselect.sim.models import build_model, uses_cuda
 from flwr_kldselect.sim.server_app import run_server
 from flwr_kldselect.sim.splits import split_histograms
 from flwr_kldselect.sim.strategies import build_strategy
@@ -28,6 +28,7 @@ _PACKAGES = ("flwr-kldselect", "flwr", "flwr-datasets", "torch", "numpy")
 def check_run(run: Run, out: Path) -> records.Record | None:
     """Return the run's record so far. Refuse a run that cannot work, or a foreign record."""
     build_model(run.experiment)
+    build_strategy(run.experiment)
     split_histograms(run.experiment)
     path = run.path(out)
     if not path.exists():
@@ -88,7 +89,6 @@ def _checkpointed_rounds(experiment: Experiment, checkpoint: Path) -> int:
 
 
 def _new_record(run: Run, engine: str) -> records.Record:
-    has_gpu = run.experiment.device != "cpu" and torch.cuda.is_available()
     return records.new_record(
         split=run.split,
         method=run.method,
@@ -104,7 +104,7 @@ def _new_record(run: Run, engine: str) -> records.Record:
             "processor": _processor(),
             "cores": os.cpu_count(),
             "threads": torch.get_num_threads(),
-            "gpu": torch.cuda.get_device_name() if has_gpu else None,
+            "gpu": torch.cuda.get_device_name() if uses_cuda(run.experiment) else None,
         },
         histograms=split_histograms(run.experiment).tolist(),
     )

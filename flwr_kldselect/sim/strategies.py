@@ -5,7 +5,15 @@ from typing import Any
 
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM, FedProx, Strategy
 
-from flwr_kldselect import Cohort, FedCBS, FedEntOpt, KLDSelect, SelectionRequest, Selector
+from flwr_kldselect import (
+    Cohort,
+    FedCBS,
+    FedEntOpt,
+    KLDSelect,
+    SelectionRequest,
+    Selector,
+    ServerMuon,
+)
 from flwr_kldselect.selection.options import SELECTORS
 from flwr_kldselect.sim.data import load_data
 from flwr_kldselect.sim.experiment import Experiment
@@ -49,6 +57,14 @@ def _aggregator(experiment: Experiment) -> Strategy:
     if experiment.aggregator == "fedadam":
         beta_2, tau = experiment.adam_beta_2, experiment.adam_tau
         return FedAdam(eta=rate, beta_1=momentum, beta_2=beta_2, tau=tau, **sampling)
+    if experiment.aggregator == "muon":
+        return ServerMuon(
+            num_rounds=experiment.rounds,
+            learning_rate=experiment.muon_learning_rate,
+            momentum=momentum,
+            weight_decay=experiment.muon_weight_decay,
+            **sampling,
+        )
     return FedAvg(**sampling)
 
 

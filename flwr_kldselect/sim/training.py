@@ -57,8 +57,6 @@ def train(
         for parameter, anchor in zip(parameters, anchors, strict=False):
             if parameter.grad is not None:
                 parameter.grad.add_(parameter.detach() - anchor, alpha=proximal_mu)
-        if experiment.clip_norm:
-            nn.utils.clip_grad_norm_(parameters, experiment.clip_norm)
         optimizer.step()
         losses.append(loss.detach())
     torch.set_flush_denormal(False)

@@ -23,6 +23,7 @@ def test_the_public_names():
         *("KLDSelect", "RoundReport", "FederationError", "CheckpointError"),
         *("label_source", "QuotaSampler", "Selector", "SelectionRequest", "Cohort"),
         *("select", "Plan", "SelectionState", "Oversampling", "FedCBS", "FedEntOpt"),
+        "ServerMuon",
     }
     assert set(legacy.__all__) >= {"KLDSelect", "QuotaSampler", "histogram_properties"}
 

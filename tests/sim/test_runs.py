@@ -65,7 +65,7 @@ def test_the_demo_prints_a_clear_gain(sandbox):
         {"aggregator": "fedavgm"},
         {"aggregator": "fedadam", "server_learning_rate": 0.01},
         {"logit_adjustment": 1.0},
-        {"clip_norm": 0.1},
+        {"aggregator": "muon"},
         {"epochs": 2},
     ],
     ids=str,
