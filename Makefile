@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/kldselect run demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # The core alone, from a wheel, on the oldest Flower and NumPy that it supports.
 test-oldest:

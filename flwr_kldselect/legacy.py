@@ -8,10 +8,9 @@ from flwr.common import Scalar
 from flwr_kldselect import protocol
 from flwr_kldselect.client.histogram import node_histogram
 from flwr_kldselect.client.labels import Labels
-from flwr_kldselect.client.sampler import QuotaSampler
 from flwr_kldselect.server.legacy import KLDSelect
 
-__all__ = ["KLDSelect", "QuotaSampler", "histogram_properties"]
+__all__ = ["KLDSelect", "histogram_properties"]
 
 
 def histogram_properties(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -24,9 +25,10 @@ def free_port():
 
 def wait_until(condition, explain=lambda: ""):
     deadline = time.monotonic() + PATIENCE
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, explain()
         time.sleep(0.1)
+    return found
 
 
 class Sandbox:
@@ -98,12 +100,19 @@ class Sandbox:
         return child.output()
 
     def flwr_run(self, app, nodes, run_config=""):
-        """Return the log of a simulation. `flwr run` exits 0 even when the run fails."""
+        """Return the log of a simulation."""
         federation = f"num-supernodes={nodes} client-resources-num-cpus=1 init-args-num-cpus=1"
         overrides = ["--run-config", run_config] if run_config else []
-        log = self.run(
+        return self.run_to_completion(
             "flwr", "run", app, "--stream", "--federation-config", federation, *overrides
         )
-        wait_until(lambda: "finished:" in self.run("flwr", "ls", "--format", "json"), lambda: log)
-        assert "finished:completed" in self.run("flwr", "ls", "--format", "json"), log
+
+    def run_to_completion(self, *command):
+        """Return the log of a command that calls `flwr run`, which exits 0 even on failure."""
+        log = self.run(*command)
+        runs = wait_until(
+            lambda: re.search(r"finished:\w+", self.run("flwr", "ls", "--format", "json")),
+            lambda: log,
+        )
+        assert runs[0] == "finished:completed", log
         return log

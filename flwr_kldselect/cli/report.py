@@ -5,7 +5,8 @@ from pathlib import Path
 
 from flwr_kldselect.cli.extras import require
 from flwr_kldselect.cli.text import plain
-from flwr_kldselect.sim.summary import Cell, tables
+from flwr_kldselect.sim.summary import Cell
+from flwr_kldselect.sim.tables import tables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

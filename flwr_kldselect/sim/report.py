@@ -5,7 +5,8 @@ from pathlib import Path
 from flwr_kldselect.sim.config import slug
 from flwr_kldselect.sim.experiment import FINAL_ROUNDS
 from flwr_kldselect.sim.plots import draw_all
-from flwr_kldselect.sim.summary import Cell, as_csv, load_cells, summarise, tables
+from flwr_kldselect.sim.summary import Cell, load_cells, summarise
+from flwr_kldselect.sim.tables import as_csv, tables
 
 _LEGEND = f"""\
 Accuracy is the mean of the last {FINAL_ROUNDS} rounds, ± its standard deviation over seeds.

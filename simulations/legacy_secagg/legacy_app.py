@@ -11,7 +11,8 @@ from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import Grid, ServerApp
 
-from flwr_kldselect.legacy import KLDSelect, QuotaSampler, histogram_properties
+from flwr_kldselect import QuotaSampler
+from flwr_kldselect.legacy import KLDSelect, histogram_properties
 
 NUM_CLASSES = 4
 MAX_WEIGHT = 1000

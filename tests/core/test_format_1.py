@@ -1,7 +1,9 @@
 """What the first release stored and sent. These samples and values never change."""
 
 import json
+import re
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,10 @@ from flwr.serverapp.strategy import FedAvgM
 
 import flwr_kldselect
 from flwr_kldselect import QuotaSampler, legacy, protocol
+from flwr_kldselect.cli.main import main
+from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.sim.config import read_sweep
+from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.summary import load_cells, summarise
 
 SAMPLES = Path(__file__).parents[1] / "data" / "format-1"
@@ -25,7 +30,34 @@ def test_the_public_names():
         *("select", "Plan", "SelectionState", "Oversampling", "FedCBS", "FedEntOpt"),
         "ServerMuon",
     }
-    assert set(legacy.__all__) >= {"KLDSelect", "QuotaSampler", "histogram_properties"}
+    assert set(legacy.__all__) >= {"KLDSelect", "histogram_properties"}
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        (
+            "plan",
+            "selector max-clients kld-threshold seed min-clients min-keep client-budget "
+            "round-budget min-quota target oversampling rounds show json plot header no-header "
+            "names no-names transpose",
+        ),
+        ("run", "data out engine set split method jobs"),
+        ("report", "no-plots"),
+    ],
+)
+def test_the_flags(command, flags, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(re.findall(r"--([\w-]+)", capsys.readouterr().out)) >= set(flags.split())
+
+
+def test_the_settings_and_their_defaults():
+    # A record lacks the settings that are newer than it, so a default can never change.
+    recorded = json.loads((SAMPLES / "defaults.json").read_text())
+    for kind in (Experiment, ServerOptions):
+        defaults = {field.name: field.default for field in fields(kind)}
+        assert recorded[kind.__name__].items() <= defaults.items()
 
 
 def test_messages_are_read_and_written_as_recorded():

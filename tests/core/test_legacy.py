@@ -23,8 +23,8 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import Bulyan, FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
-from flwr_kldselect import FederationError
-from flwr_kldselect.legacy import KLDSelect, QuotaSampler, histogram_properties
+from flwr_kldselect import FederationError, QuotaSampler
+from flwr_kldselect.legacy import KLDSelect, histogram_properties
 from flwr_kldselect.sim.local_grid import LocalGrid
 
 

@@ -2,9 +2,11 @@
 
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
+from manual import blocks
 from PIL import Image
 from processes import ROOT
 
@@ -26,14 +28,23 @@ def test_the_cifar10_app_learns_from_a_folder_of_images(sandbox):
                 sandbox.home / f"data/{label}/{number}.png"
             )
     settings = f"data-dir='{sandbox.home / 'data'}' num-clients=12 max-clients=3 rounds=10"
-    log = sandbox.flwr_run(APPS / "cifar10", 12, settings)
+    [commands] = blocks("docs/experiments.md", "text")
+    for full_size, small in (
+        ("num-supernodes=100", "num-supernodes=12 init-args-num-cpus=1"),
+        ("selector=", f"{settings} selector="),
+    ):
+        assert commands.count(full_size) == 1
+        commands = commands.replace(full_size, small)
+    (sandbox.home / ".venv").symlink_to(sys.prefix)
+    shutil.copytree(APPS / "cifar10", sandbox.home / "simulations" / "cifar10")
+    log = sandbox.run_to_completion("bash", "-ec", commands)
     assert len(re.findall(r"3 clients, 30 samples .* KL 0\.0000", log)) == 10
     assert final_accuracy(log) > 95
 
 
 def test_the_readmes_diff_converts_the_quickstart_in_ten_lines(sandbox):
     app = shutil.copytree(APPS / "quickstart", sandbox.home / "app")
-    diff = re.search(r"```diff\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    diff = blocks("README.md", "diff")[0]
     for name, changes in re.findall(r"(?ms)^--- (\S+)\n(.*?)(?=^--- |\Z)", diff):
         source = (app / name).read_text()
         for hunk in changes.split("@@\n"):

@@ -1,23 +1,22 @@
 """The manual's code runs, and its references are complete."""
 
 import re
+import shlex
+import tomllib
 from dataclasses import fields
 
 import pytest
-from federation import Federation, initial_model, make_strategy, one_class_each
+from federation import Federation, initial_model, make_strategy, one_class_each, run
 from flwr.app import ConfigRecord
+from flwr.common.config import parse_config_args
+from manual import PAGES, blocks
+from packaging.requirements import Requirement
 from processes import ROOT
 
 import flwr_kldselect
 from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.sim.config import read_sweep
 from flwr_kldselect.sim.experiment import KEYS
-
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
 def pages_with(language):
@@ -45,8 +44,50 @@ def test_shell_blocks_run(page, sandbox):
         assert sandbox.run("bash", "-euc", block).strip()
 
 
+def test_every_other_block_has_a_test_of_its_own():
+    others = {
+        page.name: kinds
+        for page in PAGES
+        if (kinds := re.findall(r"(?m)^```(?!python$|sh$)(\w+)", page.read_text()))
+    }
+    assert others == {
+        "README.md": ["text", "diff"],  # the diff: test_apps.py
+        "benchmark.md": ["text"],  # test_published.py
+        "deployment.md": ["text"],
+        "experiments.md": ["toml", "text"],  # the text: test_apps.py
+        "installation.md": ["toml"],
+        "privacy.md": ["text"],
+    }
+
+
+def test_ci_runs_the_readmes_commands():
+    [block] = blocks("README.md", "text")
+    commands = {line.partition("#")[0].strip() for line in block.splitlines()}
+    assert commands <= set((ROOT / ".ci" / "run").read_text().splitlines())
+
+
+@pytest.mark.parametrize(
+    ("page", "key", "is_verified"),
+    [("docs/deployment.md", "north-clinic", True), ("docs/privacy.md", "0", False)],
+)
+def test_the_node_configs_take_effect(page, key, is_verified, tmp_path):
+    [command] = blocks(page, "text")
+    config = shlex.split(command.replace("/var/lib", str(tmp_path)))[-1]
+    strategy = make_strategy()
+    run(strategy, Federation([[500, 500]], node_config=parse_config_args([config])), 1)
+    assert (strategy.plans[1].replied, strategy.plans[1].verified) == ((key,), is_verified)
+
+
+def test_the_dependency_line_names_this_package():
+    [block] = blocks("docs/installation.md", "toml")
+    [line] = tomllib.loads(block)["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert Requirement(line).name == project["name"]
+    assert Requirement(line).url.startswith("git+")
+
+
 def test_the_example_config_is_valid(tmp_path):
-    [config] = blocks(ROOT / "docs" / "experiments.md", "toml")
+    [config] = blocks("docs/experiments.md", "toml")
     (tmp_path / "example.toml").write_text(config)
     assert len(read_sweep(tmp_path / "example.toml", {})) == 9
 
