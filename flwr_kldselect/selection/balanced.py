@@ -16,6 +16,8 @@ _OVERDUE_ROTATIONS = 3
 _VOLUME_WORTH = 0.2
 # The divergence that one more rotation of waiting is worth.
 _WAIT_WORTH = 0.02
+# A cohort that keeps less than this share of its data is filled again, from more clients.
+_DEEP_CUT = 0.8
 # A repair aims this far under the threshold, since its estimate ignores reserves.
 _REPAIR_AIM = 0.8
 _MAX_SWAPS = 10
@@ -31,7 +33,10 @@ class Balanced:
         """Return the round's cohort."""
         line = WaitingLine(request)
         seated = _seat_first(request, line)
-        trim = Trim(request, _fill(request, line, seated))
+        trim = Trim(request, _fill(request, line, seated, line.front))
+        if trim.kept < _DEEP_CUT and len(line.whole) > len(line.front):
+            # The front is short of some classes, so their holders are called early.
+            trim = Trim(request, _fill(request, line, seated, line.whole))
         if not trim.meets_threshold:
             trim = _repair(request, line, trim, len(seated))
         return trim.cohort()
@@ -64,9 +69,9 @@ def _seat_first(request: SelectionRequest, line: WaitingLine) -> list[int]:
     return seated
 
 
-def _fill(request: SelectionRequest, line: WaitingLine, seated: list[int]) -> list[int]:
-    """Add, one at a time, the waiting client that evens the pool most."""
-    pool = line.front[~np.isin(line.front, seated)]
+def _fill(request: SelectionRequest, line: WaitingLine, seated: list[int], pool: Ints) -> list[int]:
+    """Add, one at a time, the client of ``pool`` that evens the round most."""
+    pool = pool[~np.isin(pool, seated)]
     offers = request.rows(pool).astype(np.float64)
     sizes = request.sizes[pool]
     handicaps = -_WAIT_WORTH * line.rotations(pool)

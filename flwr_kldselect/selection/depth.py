@@ -1,6 +1,7 @@
 """How deep the balanced selector cuts a cohort's commonest classes."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -36,19 +37,24 @@ class Trim:
         self.least_kld = float(self._klds.min())
         self.meets_threshold = self.least_kld < request.kld_threshold
 
-    def cohort(self) -> Cohort:
-        """Return the cohort at the shallowest cut that is good enough."""
-        request = self._request
-        goal, reason = request.kld_threshold, None
-        if not self.meets_threshold:
-            goal = self.least_kld + _SLACK * request.kld_threshold + 1e-9
-            if self._only_min_keep_prevents():
-                reason = "min-keep"
-        asked = request.state.asked[self.clients].astype(np.int64)
-        quotas = self._trimmer.quotas(self._largest_pool_under(goal), self._offers - asked)
-        return Cohort(self.clients, quotas, reason)
+    @property
+    def kept(self) -> float:
+        """Return the share of the cohort's offers that the cut leaves."""
+        return float(self._pooled.sum() / self._offers.sum())
 
-    def _largest_pool_under(self, goal: float) -> Ints:
+    def cohort(self) -> Cohort:
+        """Return the cohort with its quotas."""
+        is_floored = not self.meets_threshold and self._only_min_keep_prevents()
+        asked = self._request.state.asked[self.clients].astype(np.int64)
+        quotas = self._trimmer.quotas(self._pooled, self._offers - asked)
+        return Cohort(self.clients, quotas, "min-keep" if is_floored else None)
+
+    @cached_property
+    def _pooled(self) -> Ints:
+        """Return the pooled counts at the shallowest cut that is good enough."""
+        goal = self._request.kld_threshold
+        if not self.meets_threshold:
+            goal = self.least_kld + _SLACK * goal + 1e-9
         levels, klds = self._levels, self._klds
         for _ in range(_REFINEMENTS):
             best = _last_under(klds, goal)

@@ -19,6 +19,8 @@ class WaitingLine:
 
     Attributes
     ----------
+    whole : ndarray
+        Every candidate, or in a large federation the first few hundred.
     front : ndarray
         The longer-waiting half, or in a large federation a few times the cohort.
     """
@@ -31,8 +33,8 @@ class WaitingLine:
         length = max(min(length, _FRONT_CELLS // len(request.target)), 2 * seats)
         priorities = request.rng.random(len(rows))
         priorities -= request.state.last_turn[rows]
-        self._wide = rows[_largest(priorities, max(length, _WIDE))]
-        self.front = self._wide[:length]
+        self.whole = rows[_largest(priorities, max(length, _WIDE))]
+        self.front = self.whole[:length]
 
     def rotations(self, clients: Ints) -> Floats:
         """Return how long clients have waited, in units of an even rotation."""
@@ -54,12 +56,12 @@ class WaitingLine:
 
     def widened(self, pooled: Ints) -> Ints:
         """Return a longer list, with holders of the classes that ``pooled`` lacks."""
-        if len(self._wide) == len(self._request.candidates):
-            return self._wide
+        if len(self.whole) == len(self._request.candidates):
+            return self.whole
         target = self._request.target
         short = np.flatnonzero(pooled < 0.5 * pooled.sum() * target)
         scarcest = short[_largest(-pooled[short] / target[short], _SCARCE_CLASSES)]
-        return np.unique(np.concatenate([self._wide, *(self.holders(int(c)) for c in scarcest)]))
+        return np.unique(np.concatenate([self.whole, *(self.holders(int(c)) for c in scarcest)]))
 
 
 def _largest(values: Floats, count: int) -> Ints:

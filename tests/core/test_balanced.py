@@ -33,6 +33,13 @@ def test_balance_reach_and_fairness_over_200_rounds(split, seed):
     assert asked.sum() / 200 >= 0.5 * 10 * sizes[sizes > 0].mean()
 
 
+def test_holders_of_a_scarce_class_come_early_rather_than_the_round_being_cut():
+    histograms = np.array([[50, 0]] * 34 + [[0, 50]] * 3 + [[0, 15]] * 3)
+    outlook = look_ahead(histograms, SelectionOptions(max_clients=4), 60)
+    assert min(outline.kept for outline in outlook.rounds) >= 0.8
+    assert outlook.reached[-1] == 1
+
+
 def test_classes_left_out_come_first_in_the_next_round():
     histograms = 50 * np.eye(100, dtype=int)[np.random.default_rng(0).permutation(300) % 100]
     state, covered = None, set()
