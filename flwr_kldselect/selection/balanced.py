@@ -16,8 +16,10 @@ _OVERDUE_ROTATIONS = 3
 _VOLUME_WORTH = 0.2
 # The divergence that one more rotation of waiting is worth.
 _WAIT_WORTH = 0.02
-# A cohort that keeps less than this share of its data is filled again, from more clients.
+# A cut is deep if the cohort keeps less than this share of its data.
 _DEEP_CUT = 0.8
+# In random rounds. Without a limit, a few huge clients would be called in every round.
+_MOST_REFILL = 2
 # A repair aims this far under the threshold, since its estimate ignores reserves.
 _REPAIR_AIM = 0.8
 _MAX_SWAPS = 10
@@ -34,9 +36,7 @@ class Balanced:
         line = WaitingLine(request)
         seated = _seat_first(request, line)
         trim = Trim(request, _fill(request, line, seated, line.front))
-        if trim.kept < _DEEP_CUT and len(line.whole) > len(line.front):
-            # The front is short of some classes, so their holders are called early.
-            trim = Trim(request, _fill(request, line, seated, line.whole))
+        trim = _refill(request, line, seated, trim)
         if not trim.meets_threshold:
             trim = _repair(request, line, trim, len(seated))
         return trim.cohort()
@@ -85,6 +85,16 @@ def _fill(request: SelectionRequest, line: WaitingLine, seated: list[int], pool:
         pooled = pooled + offers[best]
         handicaps[best] = np.inf
     return clients
+
+
+def _refill(request: SelectionRequest, line: WaitingLine, seated: list[int], trim: Trim) -> Trim:
+    """If the cut is deep, call holders of the scarce classes early, from the whole line."""
+    is_deep = trim.total < _DEEP_CUT * request.sizes[trim.clients].sum()
+    if not is_deep or len(line.whole) == len(line.front):
+        return trim
+    refilled = Trim(request, _fill(request, line, seated, line.whole))
+    random_round = request.max_clients * request.sizes.sum() / len(request.candidates)
+    return refilled if refilled.total <= _MOST_REFILL * random_round else trim
 
 
 def _repair(request: SelectionRequest, line: WaitingLine, trim: Trim, fixed: int) -> Trim:

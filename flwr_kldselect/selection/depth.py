@@ -38,9 +38,9 @@ class Trim:
         self.meets_threshold = self.least_kld < request.kld_threshold
 
     @property
-    def kept(self) -> float:
-        """Return the share of the cohort's offers that the cut leaves."""
-        return float(self._pooled.sum() / self._offers.sum())
+    def total(self) -> int:
+        """Return the samples that the cut leaves."""
+        return int(self._pooled.sum())
 
     def cohort(self) -> Cohort:
         """Return the cohort with its quotas."""

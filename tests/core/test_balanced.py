@@ -33,11 +33,18 @@ def test_balance_reach_and_fairness_over_200_rounds(split, seed):
     assert asked.sum() / 200 >= 0.5 * 10 * sizes[sizes > 0].mean()
 
 
-def test_holders_of_a_scarce_class_come_early_rather_than_the_round_being_cut():
-    histograms = np.array([[50, 0]] * 34 + [[0, 50]] * 3 + [[0, 15]] * 3)
-    outlook = look_ahead(histograms, SelectionOptions(max_clients=4), 60)
-    assert min(outline.kept for outline in outlook.rounds) >= 0.8
-    assert outlook.reached[-1] == 1
+def volume(histograms):
+    """Return the mean round's samples, in random rounds."""
+    figures = look_ahead(histograms, SelectionOptions(), 100).figures()
+    return figures["mean_samples"] / (10 * histograms.sum() / histograms.any(axis=1).sum())
+
+
+def test_holders_of_scarce_classes_come_early_so_that_rounds_stay_large():
+    assert volume(draw_split("longtail-0.1", 100)) > 0.7  # by strict rotation, under 0.6
+
+
+def test_huge_clients_are_not_called_early_round_after_round():
+    assert volume(draw_split("dirichlet-0.02", 100)) < 1.4
 
 
 def test_classes_left_out_come_first_in_the_next_round():
