@@ -26,19 +26,26 @@ def build_strategy(experiment: Experiment) -> Strategy:
         return aggregator
     return KLDSelect(
         aggregator,
-        max_clients=experiment.max_clients,
-        kld_threshold=experiment.kld_threshold,
-        selector=_selector(experiment),
-        seed=experiment.seed,
-        min_keep=experiment.min_keep,
-        oversampling=experiment.oversampling,
-        client_budget=experiment.client_budget or None,
-        round_budget=experiment.round_budget or None,
+        **selection_options(experiment),
         num_classes=load_data(experiment).num_classes,
         min_available_nodes=experiment.num_clients,
         settle_time=0,
         keep_plans=1,
     )
+
+
+def selection_options(experiment: Experiment) -> dict[str, Any]:
+    """Return the keywords that ``select`` and KLDSelect share."""
+    return {
+        "max_clients": experiment.max_clients,
+        "kld_threshold": experiment.kld_threshold,
+        "selector": _selector(experiment),
+        "seed": experiment.seed,
+        "min_keep": experiment.min_keep,
+        "oversampling": experiment.oversampling,
+        "client_budget": experiment.client_budget or None,
+        "round_budget": experiment.round_budget or None,
+    }
 
 
 def _aggregator(experiment: Experiment) -> Strategy:

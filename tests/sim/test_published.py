@@ -1,0 +1,79 @@
+"""The published figures follow from the records, and the records from today's code."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+from manual import blocks
+from processes import ROOT
+
+from flwr_kldselect import select
+from flwr_kldselect.sim.config import read_sweep
+from flwr_kldselect.sim.experiment import Experiment
+from flwr_kldselect.sim.records import read_record
+from flwr_kldselect.sim.report import write_report
+from flwr_kldselect.sim.strategies import selection_options
+from flwr_kldselect.sim.summary import load_cells
+
+RESULTS = ROOT / "simulations" / "results"
+SWEEPS = sorted(RESULTS.iterdir())
+each_sweep = pytest.mark.parametrize("folder", SWEEPS, ids=lambda folder: folder.name)
+
+
+@each_sweep
+def test_the_records_have_the_shipped_configs_settings(folder):
+    runs = {run.path(folder): run for run in read_sweep(ROOT / f"configs/{folder.name}.toml", {})}
+    for path in folder.rglob("*.jsonl"):
+        record = read_record(path)
+        assert record.is_finished, path
+        assert Experiment.from_settings(record.header["config"]) == runs[path].experiment, path
+
+
+@pytest.mark.parametrize("split", ["dirichlet-0.1", "2-shards", "1-shard", "long-tail"])
+def test_the_selectors_still_make_the_recorded_plans(split):
+    """If this fails, a selector has changed, and its published runs must be made again."""
+    replayed = set()
+    for path in sorted((RESULTS / "cifar10" / split).rglob("*.jsonl")):
+        record, state = read_record(path), None
+        experiment = Experiment.from_settings(record.header["config"])
+        if (experiment.selector, experiment.seed) in replayed:
+            continue
+        replayed.add((experiment.selector, experiment.seed))
+        for line in record.rounds:
+            plan = select(record.header["histograms"], state=state, **selection_options(experiment))
+            state = plan.state
+            planned = dict(zip(plan.clients, plan.quotas.sum(axis=1), strict=True))
+            assert planned == dict(zip(line["clients"], line["samples"], strict=True)), path
+    assert ("balanced", 0) in replayed
+
+
+@each_sweep
+def test_the_report_is_made_from_the_records(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("plots"))
+    write_report(copy, with_plots=False)
+    assert (copy / "report.csv").read_text() == (folder / "report.csv").read_text()
+    without_plots = re.sub(r"\n!\[.*\n", "", (folder / "report.md").read_text())
+    assert (copy / "report.md").read_text() == without_plots
+
+
+def test_the_readmes_table_is_made_from_the_records():
+    cells, _ = load_cells(list((RESULTS / "cifar10").rglob("*.jsonl")))
+    finals = {(cell.method, cell.split): cell.finals() for cell in cells}
+    section = (ROOT / "README.md").read_text().partition("## Results")[2].partition("\n## ")[0]
+    lines = [line for line in section.splitlines() if line.startswith("|")]
+    (_, *splits), _, *rows = ([cell.strip() for cell in x.split("|")[1:-1]] for x in lines)
+    assert len(rows) > 1
+    for name, *figures in rows:
+        method = re.sub(r"[`*]|:.*", "", name)
+        for split, figure in zip(splits, figures, strict=True):
+            assert figure.strip("*") == f"{np.mean(finals[method, split]):.1f}", (method, split)
+
+
+def test_the_benchmarks_commands_run_on_small_data(sandbox):
+    [commands] = blocks("docs/benchmark.md", "text")
+    small = "--set dataset=digits --set model=mlp --set rounds=1 --set seed=0 --jobs 1"
+    commands = re.sub(r"(?m)^kldselect run .*", rf"\g<0> {small}", commands)
+    sandbox.run("bash", "-ec", commands.replace("report", "report --no-plots"))
+    made = (sandbox.home / "runs" / "cifar10" / "report.csv").read_text()
+    assert len(made.splitlines()) == 1 + 4 * 9 + 1
