@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp.strategy import FedAvg
 
-from flwr_kldselect import KLDSelect, QuotaSampler, label_source
+from flwr_kldselect import KLDSelect, QuotaSampler, ServerMuon, label_source
 from flwr_kldselect.sim.local_grid import LocalGrid
 
 NUM_CLASSES = 4
@@ -119,6 +119,19 @@ def run(strategy, grid, rounds, after_round=None, **arguments):
             after_round(server_round)
 
     return strategy.start(grid, initial_model(), rounds, evaluate_fn=evaluate_fn, **arguments)
+
+
+def matrix_under_muon(histograms, rounds, **arguments):
+    """Return the model's matrix, which the nodes change differently in every round."""
+
+    def turn_the_matrix(content):
+        first, matrix = content["arrays"].to_numpy_ndarrays()
+        content["arrays"] = ArrayRecord([first, matrix + np.sin(9 * first).reshape(2, 2)])
+
+    grid = Federation(histograms)
+    grid.faults.update({(k, "train"): turn_the_matrix for k in range(len(histograms))})
+    strategy = make_strategy(ServerMuon(num_rounds=6, fraction_evaluate=0.0))
+    return run(strategy, grid, rounds, **arguments).arrays["1"].numpy()
 
 
 def first_array(result):

@@ -13,6 +13,7 @@ from flwr_kldselect.files import atomic_write
 from flwr_kldselect.selection.options import SELECTORS
 from flwr_kldselect.selection.state import SelectionState
 from flwr_kldselect.server import inner_state
+from flwr_kldselect.server.arrays import first_mismatch
 from flwr_kldselect.server.compatibility import has_fixed_shapes
 from flwr_kldselect.server.coordinator import Coordinator
 from flwr_kldselect.server.inner import layers
@@ -113,8 +114,13 @@ def load(
                 f"{path} is damaged, or is not a checkpoint ({type(error).__name__}: "
                 f"{error}). It was left as it is"
             ) from error
-    if like:
-        _check_model(path, progress.result.arrays, like, has_fixed_shapes(strategy))
+    model = progress.result.arrays
+    if like and (mismatch := first_mismatch(model, like, by_shape=has_fixed_shapes(strategy))):
+        name, saved, expected = mismatch
+        raise CheckpointError(
+            f"{path} is for another model: array {name!r} is {saved} there, and "
+            f"{expected} in this run"
+        )
 
     inner_state.restore(strategy, groups)
     roster = coordinator.roster
@@ -153,16 +159,6 @@ def _check_header(path: Path, header: dict[str, Any], settings: dict[str, object
             raise CheckpointError(
                 f"{path} was saved with {name}={saved!r}, but this run has "
                 f"{name}={settings[name]!r}. Restore the setting, or use another file"
-            )
-
-
-def _check_model(path: Path, saved: ArrayRecord, like: ArrayRecord, by_shape: bool) -> None:
-    for key in sorted({*saved, *like}):
-        shapes = [tuple(r[key].shape) if key in r else "missing" for r in (saved, like)]
-        if shapes[0] != shapes[1] and (by_shape or "missing" in shapes):
-            raise CheckpointError(
-                f"{path} is for another model: array {key!r} is {shapes[0]} there, and "
-                f"{shapes[1]} in this run"
             )
 
 

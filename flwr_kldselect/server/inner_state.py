@@ -60,7 +60,7 @@ def restore(strategy: object, groups: Mapping[str, Arrays]) -> None:
 
 def _attributes(strategy: object) -> list[tuple[str, object, str]]:
     return [
-        (f"{depth}/{name}", layer, name)
+        (f"{depth}/{name.removeprefix('_')}", layer, name)
         for depth, layer in enumerate(layers(strategy))
         for cls in type(layer).__mro__
         for name in _STATE.get(cls.__name__, ())

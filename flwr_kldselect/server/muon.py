@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from flwr_kldselect.checks import check_positive, check_real, check_whole
 from flwr_kldselect.selection.counts import Floats
+from flwr_kldselect.server.arrays import first_mismatch
 from flwr_kldselect.server.log import logger
 
 # Directions weaker than this share of the strongest are noise, and are not raised.
@@ -61,7 +62,7 @@ class ServerMuon(FedAvg):
             raise ValueError("momentum must be below 1, or no update would ever count")
         self.weight_decay = check_real("weight_decay", weight_decay, 0, 1 / self.learning_rate)
         self._sent = ArrayRecord()
-        self._momenta: dict[str, Floats] | None = None
+        self._momenta: dict[str, Floats] = {}
 
     def summary(self) -> None:
         """Log the settings."""
@@ -79,7 +80,7 @@ class ServerMuon(FedAvg):
     ) -> Iterable[Message]:
         """Sample as FedAvg does, and note the model that the updates start from."""
         if server_round == 1:
-            self._momenta = None
+            self._momenta = {}
         if server_round == self.num_rounds + 1:
             logger.warning(
                 "ServerMuon: the run goes on past num_rounds=%d, at the last and lowest "
@@ -97,7 +98,12 @@ class ServerMuon(FedAvg):
         averages, metrics = super().aggregate_train(server_round, replies)
         if averages is None:
             return None, metrics
-        _check_layout(averages, self._sent)
+        if mismatch := first_mismatch(averages, self._sent):
+            name, found, expected = mismatch
+            raise ValueError(
+                f"array {name!r} is {found} in the updates, and {expected} in the model "
+                "that configure_train sent"
+            )
         updates = [
             record
             for r in replies
@@ -118,23 +124,10 @@ class ServerMuon(FedAvg):
         self, name: str, weights: NDArray[Any], average: NDArray[Any], rate: float
     ) -> NDArray[Any]:
         change, kept = average.astype(np.float64) - weights, self.momentum
-        momenta = self._momenta = self._momenta or {}
-        momenta[name] = kept * momenta.get(name, 0.0) + (1 - kept) * change
-        direction = _orthogonalised(kept * momenta[name] + (1 - kept) * change)
+        self._momenta[name] = kept * self._momenta.get(name, 0.0) + (1 - kept) * change
+        direction = _orthogonalised(kept * self._momenta[name] + (1 - kept) * change)
         stepped: NDArray[Any] = weights + rate * (direction - self.weight_decay * weights)
         return stepped.astype(average.dtype)
-
-
-def _check_layout(averages: ArrayRecord, sent: ArrayRecord) -> None:
-    for name in sorted({*averages, *sent}):
-        found, expected = (
-            tuple(r[name].shape) if name in r else "missing" for r in (averages, sent)
-        )
-        if found != expected:
-            raise ValueError(
-                f"array {name!r} is {found} in the updates, and {expected} in the model "
-                "that configure_train sent"
-            )
 
 
 def _is_layer(array: Array) -> bool:

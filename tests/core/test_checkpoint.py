@@ -6,11 +6,20 @@ import time
 
 import numpy as np
 import pytest
-from federation import SILENT, Federation, cohorts, first_array, initial_model, make_strategy, run
+from federation import (
+    SILENT,
+    Federation,
+    cohorts,
+    first_array,
+    initial_model,
+    make_strategy,
+    matrix_under_muon,
+    run,
+)
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import strategy as flower
 
-from flwr_kldselect import CheckpointError, FedCBS, ServerMuon
+from flwr_kldselect import CheckpointError, FedCBS
 
 HISTOGRAMS = np.random.default_rng(0).choice([0, 0, 3, 40], (14, 4)) + np.eye(14, 4, dtype=int)
 INNER = {
@@ -48,18 +57,9 @@ def test_a_resumed_run_equals_an_unbroken_one(inner, stop, path):
 
 
 def test_server_muon_resumes_with_its_momentum(path, warnings_logged):
-    def turn_the_matrix(content):
-        first, matrix = content["arrays"].to_numpy_ndarrays()
-        content["arrays"] = ArrayRecord([first, matrix + np.sin(9 * first).reshape(2, 2)])
-
-    def matrix_after(rounds, **arguments):
-        grid = Federation(HISTOGRAMS)
-        grid.faults.update({(k, "train"): turn_the_matrix for k in range(len(HISTOGRAMS))})
-        strategy = make_strategy(ServerMuon(num_rounds=6, fraction_evaluate=0.0))
-        return run(strategy, grid, rounds, **arguments).arrays["1"].numpy().tolist()
-
-    assert matrix_after(3, checkpoint=path) != matrix_after(6)
-    assert matrix_after(6, checkpoint=path) == matrix_after(6)
+    unbroken = matrix_under_muon(HISTOGRAMS, 6).tolist()
+    assert matrix_under_muon(HISTOGRAMS, 3, checkpoint=path).tolist() != unbroken
+    assert matrix_under_muon(HISTOGRAMS, 6, checkpoint=path).tolist() == unbroken
     assert not warnings_logged()
 
 

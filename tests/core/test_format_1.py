@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from federation import Federation, first_array, make_strategy, run
+from federation import Federation, first_array, make_strategy, matrix_under_muon, run
 from flwr.app import Context, RecordDict
 from flwr.serverapp.strategy import FedAvgM
 
@@ -21,6 +21,7 @@ from flwr_kldselect.sim.summary import load_cells, summarise
 
 SAMPLES = Path(__file__).parents[1] / "data" / "format-1"
 MESSAGES = json.loads((SAMPLES / "messages.json").read_text())
+HISTOGRAMS = [[30, 0, 0, 0], [0, 10, 0, 0], [0, 0, 10, 5], [0, 0, 0, 10]]
 
 
 def test_the_public_names():
@@ -73,7 +74,7 @@ def test_messages_are_read_and_written_as_recorded():
 def test_a_checkpoint_resumes(tmp_path):
     path = shutil.copy(SAMPLES / "checkpoint.npz", tmp_path)
     strategy = make_strategy(FedAvgM(fraction_evaluate=0.0, server_momentum=0.5), oversampling=True)
-    grid = Federation([[30, 0, 0, 0], [0, 10, 0, 0], [0, 0, 10, 5], [0, 0, 0, 10]])
+    grid = Federation(HISTOGRAMS)
     step = [28 / 63, 10 / 63, 10 / 63, 15 / 63]
     assert first_array(run(strategy, grid, 2, checkpoint=path)) == pytest.approx(
         [2.5 * s for s in step]
@@ -81,6 +82,12 @@ def test_a_checkpoint_resumes(tmp_path):
     result = run(strategy, grid, 3, checkpoint=path)
     assert list(result.train_metrics_clientapp) == [1, 2, 3]
     assert first_array(result).sum() == pytest.approx(2.5 + 1.75)  # so the momentum is back
+
+
+def test_a_checkpoint_of_server_muon_resumes(tmp_path):
+    path = shutil.copy(SAMPLES / "checkpoint-muon.npz", tmp_path)
+    resumed = matrix_under_muon(HISTOGRAMS, 6, checkpoint=path)
+    assert resumed == pytest.approx(matrix_under_muon(HISTOGRAMS, 6), abs=1e-6)
 
 
 def test_a_noise_file_gives_its_answer_again(tmp_path):

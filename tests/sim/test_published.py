@@ -8,12 +8,12 @@ import pytest
 from manual import blocks
 from processes import ROOT
 
-from flwr_kldselect import select
+from flwr_kldselect import ServerMuon, select
 from flwr_kldselect.sim.config import read_sweep
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.records import read_record
 from flwr_kldselect.sim.report import write_report
-from flwr_kldselect.sim.strategies import selection_options
+from flwr_kldselect.sim.strategies import build_strategy, selection_options
 from flwr_kldselect.sim.summary import load_cells
 
 RESULTS = ROOT / "simulations" / "results"
@@ -28,6 +28,14 @@ def test_the_records_have_the_shipped_configs_settings(folder):
         record = read_record(path)
         assert record.is_finished, path
         assert Experiment.from_settings(record.header["config"]) == runs[path].experiment, path
+
+
+def test_the_recipe_is_what_users_get_by_default():
+    runs = read_sweep(ROOT / "configs/cifar10.toml", {"dataset": "digits", "selector": "none"})
+    recipe = next(run.experiment for run in runs if run.method == "recipe")
+    measured, default = build_strategy(recipe), ServerMuon(num_rounds=100)
+    for name in ("num_rounds", "learning_rate", "momentum", "weight_decay"):
+        assert getattr(measured, name) == getattr(default, name), name
 
 
 @pytest.mark.parametrize("split", ["dirichlet-0.1", "2-shards", "1-shard", "long-tail"])
