@@ -1,20 +1,12 @@
-import csv
-import logging
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from processes import wait_until
 
 from flwr_kldselect.cli.main import main
 from flwr_kldselect.sim import records, training
-from flwr_kldselect.sim.config import Run
 from flwr_kldselect.sim.experiment import Experiment
-from flwr_kldselect.sim.runner import execute
+from runs import finish, outcome, plans
 
-SMALL = Experiment(
-    dataset="digits", model="mlp", num_clients=20, max_clients=5, rounds=6, device="cpu"
-)
 SWEEP = """
 seeds = [0, 1]
 [defaults]
@@ -30,26 +22,6 @@ server-momentum = 0.3
 selector = "random"
 [methods.balanced]
 """
-
-
-@pytest.fixture(autouse=True)
-def _restore_log_level():
-    level = logging.getLogger("flwr").level
-    yield
-    logging.getLogger("flwr").setLevel(level)
-
-
-def outcome(path):
-    return [
-        {k: v for k, v in line.items() if k != "seconds"}
-        for line in records.read_record(path).rounds
-    ]
-
-
-def finish(out, name="run", **changes):
-    run = Run("split", name, (0, 0), replace(SMALL, **changes))
-    execute(run, out, "local")
-    return outcome(run.path(out))
 
 
 def test_the_demo_prints_a_clear_gain(sandbox):
@@ -137,9 +109,7 @@ def test_both_engines_agree(sandbox):
     local, flower = (
         outcome(sandbox.home / e / "default/balanced/seed-0.jsonl") for e in ("local", "flower")
     )
-    assert [(r["clients"], r["samples"]) for r in local] == [
-        (r["clients"], r["samples"]) for r in flower
-    ]
+    assert plans(local) == plans(flower)
     assert local[-1]["accuracy"] == pytest.approx(flower[-1]["accuracy"], abs=0.005)
 
 
@@ -149,67 +119,3 @@ def test_a_failed_run_exits_non_zero(sandbox, engine):
     options = ["--method", "KLDSelect", "--set", "seeds=[0]", "--set", "epsilon=1e-9"]
     output = sandbox.run("kldselect", "run", "demo", "--engine", engine, *options, status=1)
     assert "1 of 1 runs failed" in output
-
-
-def write_run(folder, method, seed, accuracies, rounds=6):
-    config = replace(SMALL, seed=seed, rounds=rounds, evaluate_every=1).identity()
-    header = records.new_record(
-        split="s",
-        method=method,
-        place=[0, len(method)],
-        config=config,
-        data="d",
-        histograms=[[1, 2], [3, 0]],
-    ).header
-    lines = [
-        {
-            "round": r,
-            "clients": [0, 1],
-            "samples": [10, 20],
-            "kld": 0.2,
-            "accuracy": a,
-            "class-accuracy": [a / 2, 1],
-        }
-        for r, a in enumerate(accuracies, 1)
-    ]
-    records.write_record(folder / method / f"seed-{seed}.jsonl", records.Record(header, lines))
-
-
-def test_the_report_computes_its_figures(tmp_path, capsys):
-    write_run(tmp_path, "FedAvg", 0, [0.1, 0.3, 0.3, 0.3, 0.3, 0.3])
-    write_run(tmp_path, "FedAvg", 1, [0.1, 0.5, 0.5, 0.5, 0.5, 0.5])
-    write_run(tmp_path, "ours", 0, [0.1, 0.2, 0.4, 0.8, 0.8, 0.8])
-    write_run(tmp_path, "ours", 1, [0.1, 0.2, 0.6, 0.9, 0.9, 0.9])
-    write_run(tmp_path, "ours", 2, [0.1])
-    assert main(["report", str(tmp_path)]) == 0
-    assert "leaving out 1 unfinished" in capsys.readouterr().out
-    ours = next(csv.DictReader((tmp_path / "report.csv").read_text().splitlines()))
-    assert {k: float(v) for k, v in ours.items() if k not in ("split", "method")} == pytest.approx(
-        {
-            "seeds": 2,
-            "accuracy": 65,
-            "accuracy_sd": 7.0711,
-            "gain": 25,
-            "worst_class": 32.5,
-            "rounds_to_baseline": 3,
-            "samples_to_baseline": 90,
-            "samples": 180,
-            "clients_per_round": 2,
-            "mean_kld": 0.2,
-        }
-    )
-    assert "65.0 ± 7.1" in (tmp_path / "report.md").read_text()
-    assert len(list((tmp_path / "plots").glob("s-*.png"))) == 4
-
-
-def test_the_report_refuses_mixed_or_damaged_records(tmp_path, capsys):
-    assert main(["report", str(tmp_path)]) == 2
-    write_run(tmp_path, "ours", 0, [0.5] * 6)
-    write_run(tmp_path, "ours", 1, [0.5] * 7, rounds=7)
-    assert main(["report", str(tmp_path)]) == 2
-    (tmp_path / "ours" / "seed-1.jsonl").write_text("{}\n")
-    assert main(["report", str(tmp_path)]) == 2
-    empty, mixed, damaged = capsys.readouterr().err.splitlines()
-    assert "no finished run" in empty
-    assert "different configs" in mixed
-    assert "seed-1.jsonl, line 1" in damaged

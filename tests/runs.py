@@ -1,0 +1,35 @@
+"""Small runs on the digits, in this process."""
+
+import logging
+from dataclasses import replace
+
+from flwr_kldselect.sim import records
+from flwr_kldselect.sim.config import Run
+from flwr_kldselect.sim.experiment import Experiment
+from flwr_kldselect.sim.runner import execute
+
+SMALL = Experiment(
+    dataset="digits", model="mlp", num_clients=20, max_clients=5, rounds=6, device="cpu"
+)
+
+
+def outcome(path):
+    return [
+        {k: v for k, v in line.items() if k != "seconds"}
+        for line in records.read_record(path).rounds
+    ]
+
+
+def plans(rounds):
+    return [(line["clients"], line["samples"]) for line in rounds]
+
+
+def finish(out, name="run", **changes):
+    run = Run("split", name, (0, 0), replace(SMALL, **changes))
+    logger = logging.getLogger("flwr")
+    level = logger.level
+    try:
+        execute(run, out, "local")
+    finally:
+        logger.setLevel(level)
+    return outcome(run.path(out))
