@@ -1,7 +1,7 @@
 """The settings of selection, validated once."""
 
-from dataclasses import dataclass
-from typing import TypedDict
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,6 +53,17 @@ class SelectionOptions:
     round_budget: int | None = None
     min_quota: int = 1
     oversampling: Oversampling | bool | None = None
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        """Return the options. A mistyped keyword is refused with the nearest valid one."""
+        names = [field.name for field in fields(cls)]
+        try:
+            for keyword in keywords:
+                check_choice("keyword", keyword, names)
+        except ValueError as error:
+            raise TypeError(str(error)) from None
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         self.max_clients = check_whole("max_clients", self.max_clients, 1)

@@ -19,17 +19,17 @@ class Oversampling:
         The first value of the decay rate, the paper's δ.
     decay_step : float (default: 0.1)
         What the rate grows by after a round with too many repeats, the paper's Δ.
-    max_repeats : float (default: 0.1)
+    repeat_threshold : float (default: 0.1)
         The most repeated samples per real sample, over the selected clients, that
         leaves the rate as it is: the paper's θ_over.
     """
 
     decay: float = 0.01
     decay_step: float = 0.1
-    max_repeats: float = 0.1
+    repeat_threshold: float = 0.1
 
     def __post_init__(self) -> None:
-        for name in ("decay", "decay_step", "max_repeats"):
+        for name in ("decay", "decay_step", "repeat_threshold"):
             object.__setattr__(self, name, check_real(name, getattr(self, name)))
 
 
@@ -46,4 +46,4 @@ def next_decay(settings: Oversampling, decay: float, cohort: Table, server_round
     """Return the decay rate after a round whose clients hold ``cohort``."""
     real = row_sums(cohort).sum()
     repeats = raise_counts(cohort, decay, server_round).sum() - real
-    return decay + settings.decay_step if repeats > settings.max_repeats * real else decay
+    return decay + settings.decay_step if repeats > settings.repeat_threshold * real else decay

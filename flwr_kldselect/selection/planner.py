@@ -85,7 +85,7 @@ def select(
     M. Seol and T. Kim, "Performance Enhancement in Federated Learning by Reducing
     Class Imbalance of Non-IID Data", Sensors 23(3):1152, 2023.
     """
-    settings = SelectionOptions(
+    settings = SelectionOptions.from_keywords(
         max_clients=max_clients, kld_threshold=kld_threshold, selector=selector, **options
     )
     return plan_round(as_histograms(histograms), settings, state)

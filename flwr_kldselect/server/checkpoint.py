@@ -1,6 +1,7 @@
 """The checkpoint file: a JSON header and plain arrays in one ``.npz``, with no pickle."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,7 @@ def save(path: Path, coordinator: Coordinator, strategy: object, progress: Progr
         "away-since": roster.away_since,
         "rests": coordinator.train_rests.records,
         "metrics": {
-            name: {r: dict(record) for r, record in getattr(progress.result, name).items()}
+            name: {r: _plain(record) for r, record in getattr(progress.result, name).items()}
             for name in _HISTORIES
         },
         # Arrays are stored by position, since their names are the user's.
@@ -132,13 +133,20 @@ def load(
     return progress
 
 
+def _plain(metrics: Mapping[str, Any]) -> dict[str, object]:
+    # An evaluate_fn may return a dict of NumPy numbers. What cannot be loaded is refused.
+    values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items()}
+    return dict(MetricRecord(values))
+
+
 def _settings(options: ServerOptions, strategy: object) -> dict[str, object]:
     weights, oversampler = options.class_weights, options.oversampler
-    is_built_in = type(options.chooser) in map(type, SELECTORS.values())
+    kind = type(options.chooser)
+    built_in = next((name for name, known in SELECTORS.items() if type(known) is kind), None)
     return {
         **{name: getattr(options, name) for name in _PLAN_SETTINGS},
-        "selector": type(options.chooser).__name__,
-        "selector-settings": vars(options.chooser) if is_built_in else None,
+        "selector": built_in or kind.__name__,
+        "selector-settings": vars(options.chooser) if built_in else None,
         "target": options.target if weights is None else weights.tolist(),
         "oversampling": asdict(oversampler) if oversampler else None,
         "strategy": [type(layer).__name__ for layer in layers(strategy)],
@@ -155,10 +163,13 @@ def _check_header(path: Path, header: dict[str, Any], settings: dict[str, object
         )
     # Settings that a later release adds are not in older files, and are not compared.
     for name, saved in header["settings"].items():
-        if settings[name] != saved:
+        now = settings[name]
+        if isinstance(saved, dict) and isinstance(now, dict):
+            now = {key: now[key] for key in saved}
+        if now != saved:
             raise CheckpointError(
                 f"{path} was saved with {name}={saved!r}, but this run has "
-                f"{name}={settings[name]!r}. Restore the setting, or use another file"
+                f"{name}={now!r}. Restore the setting, or use another file"
             )
 
 

@@ -43,6 +43,7 @@ class Coordinator:
         self._has_begun = False
         self.train_rests: Backoff[str] = Backoff("training")
         self.reports: dict[int, RoundReport] = {}
+        self.last_failure: str | None = None
         self._evaluate_rests: Backoff[NodeId] = Backoff("evaluation")
         self._open: tuple[RoundReport, Floats] | None = None
         self._absent: set[int] = set()
@@ -117,6 +118,7 @@ class Coordinator:
             if node_id in causes or node_id not in updates:
                 cause = causes.get(node_id, "no reply")
                 self.train_rests.fail(key, roster.state.round, roster.name(node_id), cause)
+                self.last_failure = f"{roster.name(node_id)}, for one: {cause}"
                 if NO_SAMPLES in cause:
                     self.census.ask_again(node_id)
                 continue

@@ -20,7 +20,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
 class FederationError(RuntimeError):
-    """Too few nodes connected, or gave a usable histogram, for the run to begin."""
+    """Too few nodes connected, or gave a usable histogram or update, for the run to begin."""
 
 
 class Gathering:

@@ -49,7 +49,7 @@ class KLDSelect(Strategy):
             raise TypeError(
                 f"strategy must be an instance from flwr.server.strategy, got {brief(strategy)}"
             )
-        settings = ServerOptions(
+        settings = ServerOptions.from_keywords(
             max_clients=max_clients, kld_threshold=kld_threshold, selector=selector, **options
         )
         compatibility.reconcile(self.strategy, settings)

@@ -60,7 +60,12 @@ class ServerMuon(FedAvg):
         self.momentum = check_real("momentum", momentum, 0, 1)
         if self.momentum == 1:
             raise ValueError("momentum must be below 1, or no update would ever count")
-        self.weight_decay = check_real("weight_decay", weight_decay, 0, 1 / self.learning_rate)
+        self.weight_decay = check_real("weight_decay", weight_decay)
+        if self.learning_rate * self.weight_decay > 1:
+            raise ValueError(
+                f"learning_rate={learning_rate} times weight_decay={weight_decay} is above 1, "
+                "which would flip the sign of the weights"
+            )
         self._sent = ArrayRecord()
         self._momenta: dict[str, Floats] = {}
 

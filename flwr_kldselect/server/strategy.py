@@ -20,12 +20,16 @@ from flwr_kldselect.server import compatibility, inner
 from flwr_kldselect.server.aggregation import GuardedAggregation
 from flwr_kldselect.server.channel import NodeId
 from flwr_kldselect.server.coordinator import Coordinator, Update
+from flwr_kldselect.server.gathering import FederationError
 from flwr_kldselect.server.grid_channel import GridChannel
 from flwr_kldselect.server.grids import GridView
 from flwr_kldselect.server.log import logger
 from flwr_kldselect.server.options import ServerKeywords, ServerOptions
 from flwr_kldselect.server.replies import Expectations, ReplyScreen
 from flwr_kldselect.server.report import RoundReport, as_metrics
+
+# A run that begins with so many rounds without an update is broken, not unlucky.
+_MAX_IDLE_START = 10
 
 
 class KLDSelect(Strategy):
@@ -79,7 +83,7 @@ client_budget, round_budget, min_quota, oversampling
                 "strategy must be an instance from flwr.serverapp.strategy, got "
                 f"{brief(strategy)}. For flwr.server.strategy, use flwr_kldselect.legacy"
             )
-        self._options = ServerOptions(
+        self._options = ServerOptions.from_keywords(
             max_clients=max_clients, kld_threshold=kld_threshold, selector=selector, **options
         )
         compatibility.reconcile(self.strategy, self._options)
@@ -88,7 +92,7 @@ client_budget, round_budget, min_quota, oversampling
         self._train_screen, self._evaluate_screen = ReplyScreen(), ReplyScreen()
         self._guarded = GuardedAggregation(self.strategy)
         self._completed_rounds = 0
-        self._is_just_loaded = False
+        self._just_loaded: Path | None = None
 
     @property
     def plans(self) -> Mapping[int, RoundReport]:
@@ -110,7 +114,7 @@ client_budget, round_budget, min_quota, oversampling
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """Plan the round, and return one message with its own quota for each member."""
-        self._channel.grid, self._is_just_loaded = grid, False
+        self._channel.grid, self._just_loaded = grid, None
         quotas = self._coordinator.open_round(server_round)
         messages = self._train_messages(server_round, arrays, config, quotas) if quotas else []
         expectations = Expectations(
@@ -186,11 +190,11 @@ client_budget, round_budget, min_quota, oversampling
         # Flower's own loop always begins at round 1, so it cannot resume.
         logger.info("Starting KLDSelect strategy for %d rounds:", num_rounds)
         self.summary()
-        path = None if checkpoint is None else Path(checkpoint)
-        if path is not None and path.exists():
-            result = self._load(path, initial_arrays)
-        elif self._is_just_loaded:
-            result = Result(arrays=initial_arrays)
+        path = None if checkpoint is None else Path(checkpoint).expanduser()
+        source = path if path is not None and path.exists() else self._just_loaded
+        self._just_loaded = None
+        if source is not None:
+            result = self._load(source, initial_arrays)
         else:
             self._channel, self._coordinator = self._new_run()
             self._completed_rounds = 0
@@ -198,6 +202,9 @@ client_budget, round_budget, min_quota, oversampling
             _note(
                 result.evaluate_metrics_serverapp, 0, evaluate_fn and evaluate_fn(0, initial_arrays)
             )
+        if self._completed_rounds > num_rounds:
+            logger.warning("KLDSelect: the checkpoint is already past num_rounds=%d", num_rounds)
+        has_trained = self._completed_rounds > 0
         self._coordinator.census.timeout = math.inf if timeout is None else timeout
 
         def exchange(messages: list[Message]) -> Iterable[Message]:
@@ -211,6 +218,10 @@ client_budget, round_budget, min_quota, oversampling
             arrays, metrics = self.aggregate_train(number, replies)
             result.arrays = result.arrays if arrays is None else arrays
             _note(result.train_metrics_clientapp, number, metrics)
+            has_trained |= number in self.plans and bool(self.plans[number].replied)
+            if not has_trained and number == min(num_rounds, _MAX_IDLE_START):
+                cause = self._coordinator.last_failure or "see the warnings above"
+                raise FederationError(f"no usable update came up to round {number}: {cause}")
 
             config = evaluate_config or ConfigRecord()
             replies = exchange(self.configure_evaluate(number, result.arrays, config, grid))
@@ -222,17 +233,24 @@ client_budget, round_budget, min_quota, oversampling
                 number,
                 evaluate_fn and evaluate_fn(number, result.arrays),
             )
-            if path is not None:
+            # So that a broken app, once mended, starts over with all its rounds.
+            if path is not None and has_trained:
                 self._save(path, result)
         return result
 
     def save_checkpoint(self, path: str | PathLike[str], arrays: ArrayRecord) -> None:
         """Save the strategy's state with the model, between two rounds of your own loop."""
-        self._save(Path(path), Result(arrays=arrays))
+        self._save(Path(path).expanduser(), Result(arrays=arrays))
 
     def load_checkpoint(self, path: str | PathLike[str]) -> ArrayRecord:
-        """Restore the state and return the model. Your loop, or ``start``, then goes on."""
-        return self._load(Path(path), None).arrays
+        """Restore the state and return the model, for your own loop to go on with.
+
+        If ``start`` is called instead, it resumes from this file, model included.
+        """
+        source = Path(path).expanduser().absolute()
+        arrays = self._load(source, None).arrays
+        self._just_loaded = source
+        return arrays
 
     def _new_run(self) -> tuple[GridChannel, Coordinator]:
         channel = GridChannel()
@@ -247,7 +265,6 @@ client_budget, round_budget, min_quota, oversampling
         progress = checkpoints.load(path, coordinator, self.strategy, like)
         self._channel, self._coordinator = channel, coordinator
         self._completed_rounds = progress.completed_rounds
-        self._is_just_loaded = True
         logger.info("KLDSelect: resuming after round %d from %s", progress.completed_rounds, path)
         return progress.result
 

@@ -19,7 +19,7 @@ from federation import (
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import strategy as flower
 
-from flwr_kldselect import CheckpointError, FedCBS
+from flwr_kldselect import CheckpointError, FedCBS, FederationError
 
 HISTOGRAMS = np.random.default_rng(0).choice([0, 0, 3, 40], (14, 4)) + np.eye(14, 4, dtype=int)
 INNER = {
@@ -123,7 +123,7 @@ def test_a_mismatch_is_named_and_changes_nothing(path):
     whole = path.read_bytes()
     for strategy, message in [
         (make_strategy(seed=1), "seed=0, but this run has seed=1"),
-        (make_strategy(selector="paper"), "selector='Balanced'"),
+        (make_strategy(selector="paper"), "selector='balanced'"),
         (make_strategy(INNER["FedAdam"]()), r"strategy=\['FedAvg'\]"),
     ]:
         with pytest.raises(CheckpointError, match=message):
@@ -180,3 +180,51 @@ def test_start_goes_on_after_load_checkpoint_with_the_nodes_that_are_left(path):
     result = strategy.start(Federation(HISTOGRAMS[:13]), strategy.load_checkpoint(path), 3)
     assert list(strategy.plans) == [3]
     assert first_array(result).sum() == pytest.approx(3)
+
+
+def test_start_after_load_checkpoint_goes_on_from_the_saved_model(path):
+    run(make_strategy(), Federation(HISTOGRAMS), 2, checkpoint=path)
+    strategy = make_strategy()
+    strategy.load_checkpoint(path)
+    result = run(strategy, Federation(HISTOGRAMS), 3)
+    assert first_array(result).sum() == pytest.approx(3)
+    assert list(result.train_metrics_clientapp) == [1, 2, 3]
+
+
+def test_a_finished_checkpoint_leaves_nothing_behind_for_the_next_run(path, warnings_logged):
+    run(make_strategy(), Federation(HISTOGRAMS), 4, checkpoint=path)
+    strategy = make_strategy()
+    resumed = run(strategy, Federation(HISTOGRAMS), 2, checkpoint=path)
+    assert first_array(resumed).sum() == pytest.approx(4)
+    assert warnings_logged("past num_rounds=2")
+    assert first_array(run(strategy, Federation(HISTOGRAMS), 3)).sum() == pytest.approx(3)
+
+
+@pytest.mark.parametrize(("rounds", "last"), [(3, 3), (30, 10)])
+def test_a_run_that_never_trains_fails_and_saves_nothing(path, rounds, last):
+    grid = Federation(HISTOGRAMS)
+    for partition in range(len(HISTOGRAMS)):
+        grid.faults[partition, "train"] = lambda content: content["metrics"].pop("num-examples")
+    with pytest.raises(FederationError, match=f"up to round {last}: .*no 'num-examples'"):
+        run(make_strategy(), grid, rounds, checkpoint=path)
+    assert not path.exists()
+
+
+def test_a_path_may_start_at_the_home_folder(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    monkeypatch.chdir(path.parent)
+    strategy = make_strategy()
+    run(strategy, Federation(HISTOGRAMS), 1, checkpoint="~/run.npz")
+    strategy.save_checkpoint("~/run.npz", strategy.load_checkpoint("~/run.npz"))
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_metrics_are_saved_as_plain_numbers_or_not_at_all(path):
+    def start(rounds, metrics):
+        options = {"evaluate_fn": lambda *_: metrics, "checkpoint": path}
+        return make_strategy().start(Federation(HISTOGRAMS), initial_model(), rounds, **options)
+
+    start(1, {"accuracy": np.float32(0.5), "by-class": np.arange(2)})
+    with pytest.raises(TypeError, match="str"):
+        start(2, {"verdict": "good"})
+    assert start(2, None).evaluate_metrics_serverapp[1] == {"accuracy": 0.5, "by-class": [0, 1]}

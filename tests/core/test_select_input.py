@@ -72,7 +72,7 @@ def test_a_damaged_state_is_refused():
 
 
 def test_oversampling_follows_algorithm_1():
-    settings = Oversampling(decay=0.1, decay_step=0.5, max_repeats=0.1)
+    settings = Oversampling(decay=0.1, decay_step=0.5, repeat_threshold=0.1)
     state, seen = None, []
     for _ in range(4):
         plan = select([[95, 5, 0, 0]], selector="random", oversampling=settings, state=state)
