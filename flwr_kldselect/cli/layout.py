@@ -8,10 +8,13 @@ from flwr_kldselect.checks import brief
 from flwr_kldselect.cli.cells import is_number
 from flwr_kldselect.cli.sheet import Row, Sheet
 
-_ID_WORDS = {
-    *("client", "node", "site", "partition", "id", "cid", "name", "index", "device", "user"),
-    *("hospital", "clinic", "center", "centre", "party", "silo", "subject", "worker"),
+_NUMBER_WORDS = {"no", "nr", "number"}
+_ID_OR_CLASS_WORDS = {
+    *("node", "site", "device", "user", "hospital", "clinic"),
+    *("center", "centre", "party", "silo", "subject", "worker"),
 }
+_ID_WORDS = {"client", "partition", "id", "cid", "name", "index", *_ID_OR_CLASS_WORDS}
+_PANDAS_INDEX = "Unnamed: 0"  # an index that pandas has read and written again
 _CLASS_WORDS = re.compile(r"class(es)?|labels?|category", re.IGNORECASE)
 # Fewer numbers in a row than this are in sequence too easily by chance.
 _SURE_SEQUENCE = 4
@@ -53,8 +56,14 @@ def name_columns(header: Row | None, body: list[Row], has_names: bool | None) ->
     """Return the columns that hold no counts. The last of them names the clients."""
     titles = header.cells if header else []
     labelled = [c for c, title in enumerate(titles) if _is_id_title(title)]
+    doubtful = [c for c in labelled if _may_be_a_class(titles, c, body)]
     if has_names is not None:
-        return [*(c for c in labelled if c), 0] if has_names else []
+        return [*(c for c in labelled if c and c not in doubtful), 0] if has_names else []
+    if header and doubtful:
+        raise ValueError(
+            f"{header.where}: the column {brief(titles[doubtful[0]])} may be a class or number "
+            "the clients. For a class, pass --names or --no-names. Otherwise add ID to its title"
+        )
     if header and (word := next(filter(_CLASS_WORDS.fullmatch, titles), None)):
         raise ValueError(
             f"{header.where}: a column is headed {brief(word)}, but each row must be one "
@@ -84,11 +93,22 @@ def name_columns(header: Row | None, body: list[Row], has_names: bool | None) ->
 
 def _is_id_title(title: str) -> bool:
     """Tell a heading such as "Partition ID" from a class such as "building site"."""
-    if title == "Unnamed: 0":  # an index that pandas has read and written again
-        return True
+    stems = _stems(title) - _NUMBER_WORDS
+    return title == _PANDAS_INDEX or (bool(stems) and stems <= _ID_WORDS)
+
+
+def _may_be_a_class(titles: list[str], column: int, body: list[Row]) -> bool:
+    """Tell whether numbers under a title such as "center" stand where a class could."""
+    return (
+        _stems(titles[column]) <= _ID_OR_CLASS_WORDS
+        and not set(titles[:column]) <= {"", _PANDAS_INDEX}
+        and not any(_is_text(row.cells[column]) for row in body)
+    )
+
+
+def _stems(title: str) -> set[str]:
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower())
-    stems = {word.removesuffix("s") for word in words} - {"no", "nr", "number"}
-    return bool(stems) and stems <= _ID_WORDS
+    return {word.removesuffix("s") for word in words}
 
 
 def _is_text(cell: str) -> bool:

@@ -166,6 +166,21 @@ def test_a_first_client_is_not_taken_for_a_header(read):
     assert read("site A,5,9,20\nsite B,1,0,0\n").clients == ["site A", "site B"]
 
 
+@pytest.mark.parametrize(
+    ("content", "has_names"),
+    [
+        ("client,left,center,right\na,1,2,7\nb,4,0,6\n", True),
+        ("id,left,center,right\n7,1,2,7\n9,4,0,6\n", True),
+        ("left,center,right\n1,2,7\n4,0,6\n", False),
+    ],
+)
+def test_a_class_named_like_a_client_is_never_dropped(read, content, has_names):
+    with pytest.raises(ValueError, match="'center' may be a class"):
+        read(content)
+    assert read(content, has_names=has_names).counts.tolist() == [[1, 2, 7], [4, 0, 6]]
+    assert read(content.replace("center", "center ID")).classes == ["left", "right"]
+
+
 def test_a_huge_file_is_refused_unread(tmp_path):
     path = tmp_path / "huge.csv"
     with path.open("wb") as file:
