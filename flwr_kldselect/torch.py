@@ -46,8 +46,8 @@ def with_quota(
 
     Its ``dataset`` is a ``Subset``, so ``len(loader.dataset)`` is the right
     ``num-examples``. It reshuffles for each epoch and drops nothing, whatever
-    ``shuffle`` and ``drop_last`` were. BatchNorm fails on a batch of one, so a last
-    such batch joins the one before it, and a quota of one sample is doubled.
+    ``shuffle``, ``sampler`` and ``drop_last`` were. BatchNorm fails on a batch of one,
+    so a last such batch joins the one before it, and a quota of one sample is doubled.
 
     Parameters
     ----------
@@ -56,6 +56,8 @@ def with_quota(
     message, labels, classes
         As for ``QuotaSampler``.
     """
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"with_quota takes a DataLoader, got a {type(loader).__name__}")
     dataset = loader.dataset
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise ValueError("with_quota needs a data set with a length and indexing")
@@ -158,6 +160,8 @@ class LogitAdjustedLoss(torch.nn.Module):
 
     def forward(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """Return the mean loss for logits of shape (batch, classes)."""
+        if logits.ndim != 2:
+            raise ValueError(f"logits must be batch x classes, got shape {tuple(logits.shape)}")
         missing = logits.shape[-1] - len(self._offsets)
         if missing < 0:
             raise ValueError(

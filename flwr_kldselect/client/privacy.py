@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ EPSILON = "kldselect-epsilon"
 NUM_CLASSES = "kldselect-num-classes"
 NOISE_FILE = "kldselect-noise-file"
 MAX_RELEASES = "kldselect-max-releases"
+LEAST_EPSILON = 1e-4
 _PRIVACY_KEYS = (EPSILON, NUM_CLASSES, NOISE_FILE, MAX_RELEASES)
 _FORMAT = 1
 
@@ -38,7 +40,7 @@ class Privacy:
         """Return the settings, or None if the node asks for no noise."""
         # A mistyped or half-given setting must never mean "send the exact counts".
         for key in config:
-            if key.lower().startswith("kldselect"):
+            if re.sub(r"[\W_]", "", key.lower()).startswith("kldselect"):
                 check_choice("node config key", key, (ID, *_PRIVACY_KEYS))
         if not any(key in config for key in _PRIVACY_KEYS):
             return None
@@ -46,7 +48,7 @@ class Privacy:
             if key not in config:
                 raise ValueError(f"a noisy histogram also needs {key} in the node config")
         return cls(
-            epsilon=check_real(EPSILON, config[EPSILON], 1e-4),
+            epsilon=check_real(EPSILON, config[EPSILON], LEAST_EPSILON),
             num_classes=check_whole(NUM_CLASSES, config[NUM_CLASSES], 1, MAX_CLASSES),
             noise_file=Path(str(config[NOISE_FILE])).expanduser(),
             max_releases=check_whole(MAX_RELEASES, config.get(MAX_RELEASES, 1), 1),

@@ -67,8 +67,9 @@ def test_half_a_setting_never_sends_exact_counts(config, key):
     value = config.pop(key)
     with pytest.raises(ValueError, match=f"also needs {key}"):
         answer(config)
-    with pytest.raises(ValueError, match=f"Did you mean '{key}'"):
-        answer({key.replace("-", "_"): value})
+    for mistyped in (key.replace("-", "_"), key.replace("kld", "KLD-")):
+        with pytest.raises(ValueError, match=f"Did you mean '{key}'"):
+            answer({mistyped: value})
 
 
 @pytest.mark.parametrize("epsilon", [0, -1, float("inf"), "1"])

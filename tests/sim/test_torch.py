@@ -71,6 +71,8 @@ def test_mismatches_are_refused():
         with_quota(DataLoader(DATASET, 8), config(1), LABELS[1:])
     with pytest.raises(ValueError, match="samples 5 of its data set's 60"):
         with_quota(DataLoader(DATASET, 8, sampler=SubsetRandomSampler(range(5))), config(1), LABELS)
+    with pytest.raises(TypeError, match="takes a DataLoader, got a TensorDataset"):
+        with_quota(DATASET, config(1), LABELS)
     with pytest.raises(ValueError, match="batch_size"):
         with_quota(DataLoader(DATASET, batch_sampler=[[0, 1]]), config(1), LABELS)
 
@@ -83,5 +85,7 @@ def test_the_loss_adds_the_log_of_the_quota(strength):
     assert loss(logits, targets).item() == pytest.approx(
         torch.nn.functional.cross_entropy(shifted, targets).item()
     )
+    with pytest.raises(ValueError, match=r"batch x classes, got shape \(2, 5, 1\)"):
+        loss(logits[..., None], targets[:, None])
     with pytest.raises(ValueError, match="2 outputs"):
         LogitAdjustedLoss({}, LABELS)(logits[:, :2], targets)
