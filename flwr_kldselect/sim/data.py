@@ -13,6 +13,7 @@ from flwr_kldselect.client.labels import as_class_numbers
 from flwr_kldselect.files import atomic_write
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.sim.experiment import Experiment
+from flwr_kldselect.sim.folders import visible_files
 from flwr_kldselect.sim.sources import Pixels, read_parts
 
 _TEST_SHARE = 0.2
@@ -85,7 +86,7 @@ def _source_key(source: Experiment) -> str:
         folder = Path(source.data_dir).expanduser().resolve()
         if not folder.is_dir():
             raise ValueError(f"the data folder {folder} does not exist")
-        stats = ((path, path.stat()) for path in sorted(folder.rglob("*")) if path.is_file())
+        stats = ((path, path.stat()) for path in visible_files(folder))
         origin = [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
     described = repr((origin, source.label_column, source.image_size))
     return hashlib.sha256(described.encode()).hexdigest()[:16]
@@ -99,6 +100,8 @@ def _fill_cache(source: Experiment, folder: Path) -> None:
     labels = as_class_numbers(given, names)
     if len(labels) != len(images):
         raise ValueError(f"the data has {len(images)} images, but {len(labels)} labels")
+    if labels.min() == labels.max():
+        raise ValueError(f"the data has only the class {given.item(0)!r}, and needs two or more")
     train, test = np.split(np.arange(len(labels)), [len(parts[0].labels)])
     if not len(test):
         train, test = _hold_out(train, labels, _TEST_SHARE)

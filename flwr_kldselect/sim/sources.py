@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from flwr_kldselect.checks import check_choice
+from flwr_kldselect.checks import brief, check_choice
+from flwr_kldselect.sim import folders
 from flwr_kldselect.sim.experiment import Experiment
 
 _HUB_NAMES = {"cifar10": "uoft-cs/cifar10"}
-_TEST_NAMES = ("test", "validation", "valid", "val")
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
 
 Pixels = NDArray[np.uint8]
@@ -63,12 +63,12 @@ def _from_hub(experiment: Experiment) -> list[Part]:
             f"cannot download the data set {name!r} ({error}). Check the name, or "
             "give a folder with --data or data-dir"
         ) from error
-    test = [loaded[split] for split in _TEST_NAMES if split in loaded][:1]
+    test = [loaded[split] for split in folders.TEST_NAMES if split in loaded][:1]
     return _from_tables([loaded[check_choice("split", "train", loaded)], *test], experiment)
 
 
 def _from_folder(folder: Path, experiment: Experiment) -> list[Part]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = folders.visible_files(folder)
     if parquet := [path for path in files if path.suffix == ".parquet"]:
         return _from_parquet(folder, parquet, experiment)
     if batches := [
@@ -84,15 +84,7 @@ def _from_parquet(folder: Path, files: list[Path], experiment: Experiment) -> li
     import datasets
     import pyarrow.parquet
 
-    def of_split(split: str) -> list[Path]:
-        return [f for f in files if any(p.startswith(split) for p in f.relative_to(folder).parts)]
-
-    train = of_split("train")
-    if not train:
-        raise ValueError(
-            f"no Parquet file or folder in {folder} has a name that starts with 'train'"
-        )
-    groups = [train, *[group for name in _TEST_NAMES if (group := of_split(name))][:1]]
+    groups = folders.parquet_parts(folder, files)
     tables = [
         datasets.Dataset(pyarrow.parquet.read_table(group, partitioning=None)) for group in groups
     ]
@@ -116,28 +108,36 @@ def _from_tables(tables: list[Any], experiment: Experiment) -> list[Part]:
     def decoded(table: Any) -> Iterator[Image.Image]:
         for chunk in table.data.column(images[0]).chunks:
             for cell in chunk.to_pylist():
-                data = cell if isinstance(cell, bytes) else cell["bytes"]
-                yield Image.open(io.BytesIO(data) if data else cell["path"])
+                if not isinstance(cell, bytes | dict):
+                    raise ValueError(
+                        f"the column {images[0]!r} must hold encoded images, such as PNG, "
+                        f"but has {brief(cell)}"
+                    )
+                source = {"bytes": cell} if isinstance(cell, bytes) else cell
+                yield Image.open(io.BytesIO(source["bytes"]) if source["bytes"] else source["path"])
 
     return _decode([(decoded(t), t[label][:]) for t in tables], experiment.image_size)
 
 
 def _from_class_folders(folder: Path, size: int) -> list[Part]:
-    from torchvision.datasets import ImageFolder
+    from torchvision.datasets.folder import is_image_file, pil_loader
 
-    roots = [folder]
-    if (folder / "train").is_dir():
-        roots = [folder / "train", *[folder / n for n in _TEST_NAMES if (folder / n).is_dir()][:1]]
-    try:
-        sets = [ImageFolder(root) for root in roots]
-    except FileNotFoundError as error:
-        raise ValueError(
-            f"{folder} holds no Parquet files, CIFAR-10 batches, IDX files, or folder "
-            f"of images for each class ({error})"
-        ) from None
-    return _decode(
-        [((image for image, _ in s), [s.classes[t] for t in s.targets]) for s in sets], size
-    )
+    parts: list[tuple[Iterable[Image.Image], list[Any]]] = []
+    for root in folders.image_parts(folder):
+        by_class = {
+            name: [path for path in folders.visible_files(root / name) if is_image_file(path.name)]
+            for name in folders.class_names(root)
+        }
+        if not any(by_class.values()):
+            raise ValueError(
+                f"{root} holds no Parquet files, CIFAR-10 batches, IDX files, or folder "
+                "of images for each class"
+            )
+        if empty := [name for name, paths in by_class.items() if not paths]:
+            raise ValueError(f"the class folder {root / empty[0]} holds no images")
+        images = map(pil_loader, [path for paths in by_class.values() for path in paths])
+        parts.append((images, [name for name, paths in by_class.items() for _ in paths]))
+    return _decode(parts, size)
 
 
 def _decode(parts: list[tuple[Iterable[Image.Image], list[Any]]], size: int) -> list[Part]:

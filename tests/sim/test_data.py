@@ -76,6 +76,49 @@ def test_each_layout_gives_the_same_pixels(write, tmp_path):
     )
 
 
+@pytest.mark.parametrize("names", [("training", "testing"), ("Train", "Test"), ("train", "val")])
+def test_the_parts_may_have_other_usual_names_and_hidden_neighbours(tmp_path, names):
+    write_class_folders(tmp_path)
+    for old, new in zip(PARTS, names, strict=True):
+        part = (tmp_path / old).rename(tmp_path / new)
+        (part / ".ipynb_checkpoints").mkdir()
+        (part / "cat" / "._00.png").write_bytes(b"not an image")
+    data = load_data(Experiment(data_dir=str(tmp_path)))
+    assert (data.labels.tolist(), data.test.tolist()) == (LABELS.tolist(), [8, 9, 10, 11])
+
+
+def test_a_folder_named_train_does_not_pull_in_the_test_file(tmp_path):
+    (tmp_path / "train_test_split").mkdir()
+    write_parquet(tmp_path / "train_test_split")
+    data = load_data(Experiment(data_dir=str(tmp_path)))
+    assert (len(data.train), len(data.test)) == (8, 4)
+
+
+def test_folders_that_are_no_classes_are_refused(tmp_path):
+    def refused(folder, message):
+        with pytest.raises(ValueError, match=message):
+            load_data(Experiment(data_dir=str(folder)))
+
+    folder = tmp_path / "set"
+    write_class_folders(folder)
+    refused(tmp_path, "each holds test and train")
+    for name in PARTS:
+        (folder / name).rename(folder / f"seg_{name}")
+    refused(folder, r"\(seg_test, seg_train\) do not look like classes")
+    for image in (folder / "seg_train" / "dog").iterdir():
+        image.unlink()
+    refused(folder / "seg_train", "dog holds no images")
+    (folder / "seg_train" / "dog").rmdir()
+    refused(folder / "seg_train", "only the class 'cat'")
+
+
+def test_a_column_of_bare_pixels_is_refused(tmp_path):
+    table = datasets.Dataset.from_dict({"image": [[1, 2], [3, 4]], "label": [0, 1]})
+    table.to_parquet(tmp_path / "train.parquet")
+    with pytest.raises(ValueError, match="'image' must hold encoded images"):
+        load_data(Experiment(data_dir=str(tmp_path)))
+
+
 def test_a_data_set_by_name(tmp_path):
     write_parquet(tmp_path)
     assert (load_data(Experiment(dataset=str(tmp_path))).images == IMAGES).all()
