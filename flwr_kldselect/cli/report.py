@@ -5,6 +5,7 @@ from pathlib import Path
 
 from flwr_kldselect.cli.extras import require
 from flwr_kldselect.cli.text import plain
+from flwr_kldselect.sim.report import write_report
 from flwr_kldselect.sim.summary import Cell
 from flwr_kldselect.sim.tables import tables
 
@@ -17,9 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     """Run the command and return its exit status."""
-    require("kldselect report", "matplotlib")
-    from flwr_kldselect.sim.report import write_report
-
+    if not arguments.no_plots:
+        require("kldselect report without --no-plots", "matplotlib")
     cells, unfinished = write_report(arguments.folder, with_plots=not arguments.no_plots)
     print_tables(cells)
     left_out = f", leaving out {unfinished} unfinished runs" if unfinished else ""

@@ -54,11 +54,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
     from rich.console import Console
 
+    from flwr_kldselect.sim.runner import check_folder
     from flwr_kldselect.sim.summary import load_cells
     from flwr_kldselect.sim.sweep import run_sweep
 
     logging.getLogger("flwr").setLevel(logging.ERROR)
     out = arguments.out or Path("runs") / path.stem
+    check_folder(every_run, out)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     failed = run_sweep(runs, out, arguments.engine, arguments.jobs, console)
     print_tables(load_cells([run.path(out) for run in runs if run not in failed])[0])

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from flwr_kldselect.checks import brief, check_choice, check_positive, check_real, check_whole
+from flwr_kldselect.client.privacy import LEAST_EPSILON
 from flwr_kldselect.selection.fedcbs import FedCBS
 from flwr_kldselect.selection.fedentopt import FedEntOpt
 from flwr_kldselect.selection.options import SELECTORS, SelectionOptions
@@ -33,6 +34,7 @@ _ABOVE_ZERO = (
     "tail",
     "learning-rate",
     "server-learning-rate",
+    "adam-learning-rate",
     "adam-tau",
     "muon-learning-rate",
 )
@@ -70,6 +72,7 @@ class Experiment:
     proximal_mu: float = 0.01
     server_learning_rate: float = 1.0
     server_momentum: float = 0.8
+    adam_learning_rate: float = 0.005
     adam_beta_2: float = 0.99
     adam_tau: float = 0.001
     muon_learning_rate: float = 0.1
@@ -122,6 +125,8 @@ def check_setting(key: str, value: object) -> Any:
     if kind is float:
         if key in _AT_MOST_ONE:
             check_real(key, value, 0, 1)
+        if key == "epsilon" and value != 0:
+            check_real("epsilon (or 0, for no noise)", value, LEAST_EPSILON)
         return check_positive(key, value) if key in _ABOVE_ZERO else check_real(key, value)
     if type(value) is not kind:
         wanted = "true or false" if kind is bool else "text in quotes"

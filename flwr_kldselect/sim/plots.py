@@ -45,8 +45,11 @@ def _accuracy(cells: list[Cell]) -> Figure:
 
 
 def _curve(axes: Axes, x: Floats, by_seed: Floats, cell: Cell) -> None:
-    style = "-" if cell.records[0].header["place"][1] < 10 else "--"
-    axes.plot(x, by_seed.mean(axis=0), style, color=_colour(cell), label=cell.method)
+    place = cell.records[0].header["place"][1]
+    style = "-" if place < 10 else "--"
+    # The first method on top: it is the baseline, which a close variant would hide.
+    height = 2 + 1 / (1 + place)
+    axes.plot(x, by_seed.mean(axis=0), style, color=_colour(cell), label=cell.method, zorder=height)
     axes.fill_between(
         x, by_seed.min(axis=0), by_seed.max(axis=0), color=_colour(cell), alpha=0.15, linewidth=0
     )

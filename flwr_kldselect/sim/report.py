@@ -4,7 +4,6 @@ from pathlib import Path
 
 from flwr_kldselect.sim.config import slug
 from flwr_kldselect.sim.experiment import FINAL_ROUNDS
-from flwr_kldselect.sim.plots import draw_all
 from flwr_kldselect.sim.summary import Cell, load_cells, summarise
 from flwr_kldselect.sim.tables import as_csv, tables
 
@@ -26,6 +25,8 @@ def write_report(folder: Path, *, with_plots: bool) -> tuple[list[Cell], int]:
     for split, table in tables(cells).items():
         sections += [f"## {split}", table]
         if with_plots:
+            from flwr_kldselect.sim.plots import draw_all  # matplotlib is an extra
+
             (folder / "plots").mkdir(exist_ok=True)
             paths = draw_all([c for c in cells if c.split == split], folder / "plots" / slug(split))
             sections += [f"![{path.stem}](plots/{path.name})" for path in paths]

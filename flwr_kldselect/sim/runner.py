@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import shutil
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -34,19 +35,35 @@ def check_run(run: Run, out: Path) -> records.Record | None:
     if not path.exists():
         return None
     record = records.read_record(path)
+    _check_settings(path, record, run.experiment)
+    return record
+
+
+def check_folder(config: list[Run], out: Path) -> None:
+    """Refuse a folder that any of the config's methods has used with other settings."""
+    for folder, run in {run.path(out).parent: run for run in config}.items():
+        data_dir = run.experiment.data_dir
+        if data_dir and out.resolve().is_relative_to(Path(data_dir).expanduser().resolve()):
+            raise ValueError(f"{out} is inside the data folder. Choose another --out")
+        for path in sorted(folder.glob("seed-*.jsonl")):
+            record = records.read_record(path)
+            seed = record.header["config"]["seed"]
+            _check_settings(path, record, replace(run.experiment, seed=seed))
+
+
+def _check_settings(path: Path, record: records.Record, experiment: Experiment) -> None:
     # Through Experiment, so that a setting newer than the record has its default.
     saved = {
         **Experiment.from_settings(record.header["config"]).identity(),
         "data": record.header["data"],
     }
-    wanted = {**run.experiment.identity(), "data": load_data(run.experiment).fingerprint}
+    wanted = {**experiment.identity(), "data": load_data(experiment).fingerprint}
     for key, value in wanted.items():
         if saved[key] != value:
             raise ValueError(
                 f"{path} was run with {key} = {saved[key]!r}, and this config has "
                 f"{value!r}. Choose another --out, or move the old results away"
             )
-    return record
 
 
 def execute(run: Run, out: Path, engine: str) -> None:

@@ -43,9 +43,13 @@ def run_server(
         nonlocal began
         if server_round == 0:
             return None
-        line = {"round": server_round, **_describe(observer.take_counts(), is_held / is_held.sum())}
-        if isinstance(strategy, KLDSelect) and server_round in strategy.plans:
-            line["planned-kld"] = round(strategy.plans[server_round].kld, 5)
+        counts = observer.take_counts()
+        line = {"round": server_round, **_describe(counts, is_held / is_held.sum())}
+        if isinstance(strategy, KLDSelect) and (plan := strategy.plans.get(server_round)):
+            line["planned-kld"] = round(plan.kld, 5)
+            # The strategy would go on without that update, which the record would hide.
+            if len(plan.replied) < len(counts):
+                raise RuntimeError(f"training diverged in round {server_round}: lower the rates")
         metrics = None
         if experiment.is_evaluated(server_round):
             model.load_state_dict(arrays.to_torch_state_dict())

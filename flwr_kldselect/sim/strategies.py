@@ -56,13 +56,18 @@ def _aggregator(experiment: Experiment) -> Strategy:
         "min_train_nodes": cohort,
         "min_available_nodes": experiment.num_clients,
     }
-    rate, momentum = experiment.server_learning_rate, experiment.server_momentum
+    momentum = experiment.server_momentum
     if experiment.aggregator == "fedprox":
         return FedProx(proximal_mu=experiment.proximal_mu, **sampling)
     if experiment.aggregator == "fedavgm":
+        rate = experiment.server_learning_rate
         return FedAvgM(server_learning_rate=rate, server_momentum=momentum, **sampling)
     if experiment.aggregator == "fedadam":
-        beta_2, tau = experiment.adam_beta_2, experiment.adam_tau
+        rate, beta_2, tau = (
+            experiment.adam_learning_rate,
+            experiment.adam_beta_2,
+            experiment.adam_tau,
+        )
         return FedAdam(eta=rate, beta_1=momentum, beta_2=beta_2, tau=tau, **sampling)
     if experiment.aggregator == "muon":
         return ServerMuon(
@@ -87,6 +92,8 @@ def _selector(experiment: Experiment) -> Selector:
 
 @dataclass(frozen=True)
 class _WithoutQuotas:
+    """Checkpoints of unfinished runs hold this name, so it must stay."""
+
     selector: Selector
 
     def choose(self, request: SelectionRequest) -> Cohort:

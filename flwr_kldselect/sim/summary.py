@@ -97,11 +97,16 @@ def summarise(cells: list[Cell]) -> list[Row]:
     return [_row(cell, baselines.get(cell.split)) for cell in cells]
 
 
+def _federations(cell: Cell) -> set[tuple[int, str, str]]:
+    """Return what two runs must share to be compared."""
+    headers = (record.header for record in cell.records)
+    return {(h["config"]["seed"], h["data"], str(h["histograms"])) for h in headers}
+
+
 def _row(cell: Cell, baseline: Cell | None) -> Row:
     finals, samples = cell.finals(), cell.samples_so_far().mean(axis=0)
     gain = rounds_to = samples_to = None
-    # A seed decides the split too, so only equal seeds compare.
-    if baseline is not None and set(cell.seeds) <= set(baseline.seeds):
+    if baseline is not None and _federations(cell) <= _federations(baseline):
         goal = baseline.finals()[np.isin(baseline.seeds, cell.seeds)].mean()
         gain = float(finals.mean() - goal)
         reached = np.flatnonzero(cell.accuracies().mean(axis=0) >= goal - 1e-9)

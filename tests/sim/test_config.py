@@ -62,6 +62,7 @@ def test_set_outranks_the_file(read):
         ("[methods.m]\nsplits = ['defaul']", "Did you mean 'default'?"),
         ("[defaults]\nrounds = '3'", "rounds must be a whole number, got '3'"),
         ("[defaults]\ndropout = 30", "in [0, 1], got 30"),
+        ("[defaults]\nepsilon = 1e-5", "at least 0.0001"),
         ("[defaults]\nquotas = 'no'", "true or false"),
         ("rounds = 3", "belongs under [defaults]"),
         ("[splits.a0.1]\nalpha = 0.1", "needs quotes"),

@@ -8,7 +8,7 @@ from flwr_kldselect.sim import records
 from runs import SMALL
 
 
-def write_run(folder, method, seed, accuracies, rounds=6):
+def write_run(folder, method, seed, accuracies, rounds=6, histograms=((1, 2), (3, 0))):
     config = replace(SMALL, seed=seed, rounds=rounds, evaluate_every=1).identity()
     header = records.new_record(
         split="s",
@@ -16,7 +16,7 @@ def write_run(folder, method, seed, accuracies, rounds=6):
         place=[0, len(method)],
         config=config,
         data="d",
-        histograms=[[1, 2], [3, 0]],
+        histograms=histograms,
     ).header
     lines = [
         {
@@ -57,6 +57,14 @@ def test_the_report_computes_its_figures(tmp_path, capsys):
     )
     assert "65.0 ± 7.1" in (tmp_path / "report.md").read_text()
     assert len(list((tmp_path / "plots").glob("s-*.png"))) == 4
+
+
+def test_no_gain_is_given_over_a_baseline_on_another_split(tmp_path):
+    write_run(tmp_path, "FedAvg", 0, [0.3] * 6)
+    write_run(tmp_path, "ours", 0, [0.9] * 6, histograms=[[2, 1], [2, 1]])
+    assert main(["report", str(tmp_path), "--no-plots"]) == 0
+    ours = next(csv.DictReader((tmp_path / "report.csv").read_text().splitlines()))
+    assert (ours["method"], ours["gain"], ours["rounds_to_baseline"]) == ("ours", "", "")
 
 
 def test_the_report_refuses_mixed_or_damaged_records(tmp_path, capsys):

@@ -4,6 +4,7 @@ from processes import wait_until
 
 from flwr_kldselect.cli.main import main
 from flwr_kldselect.sim import records, training
+from flwr_kldselect.sim.config import find_config, read_sweep
 from flwr_kldselect.sim.experiment import Experiment
 from runs import finish, outcome, plans
 
@@ -35,7 +36,7 @@ def test_the_demo_prints_a_clear_gain(sandbox):
     [
         {"aggregator": "fedprox", "proximal_mu": 5.0},
         {"aggregator": "fedavgm"},
-        {"aggregator": "fedadam", "server_learning_rate": 0.01},
+        {"aggregator": "fedadam"},
         {"logit_adjustment": 1.0},
         {"aggregator": "muon"},
         {"epochs": 2},
@@ -87,8 +88,22 @@ def test_a_killed_sweep_goes_on_and_never_mixes_configs(sandbox, capsys):
     experiment = Experiment.from_settings(records.read_record(second).header["config"])
     assert outcome(second) == finish(sandbox.home, **vars(experiment))
 
-    assert main([*map(str, command[1:]), "--set", "learning-rate=0.1"]) == 2
-    assert "learning-rate = 0.05, and this config has 0.1" in capsys.readouterr().err
+    for more in ([], ["--set", "seeds=[7]"]):
+        assert main([*map(str, command[1:]), "--set", "learning-rate=0.1", *more]) == 2
+        assert "learning-rate = 0.05, and this config has 0.1" in capsys.readouterr().err
+
+
+def test_another_methods_old_runs_are_not_mixed_with_a_changed_config(tmp_path, capsys):
+    [old, _] = read_sweep(find_config("demo"), {"seed": 0, "rounds": 1})
+    finish(tmp_path, old.method, **vars(old.experiment))
+    (tmp_path / "split").rename(old.path(tmp_path).parents[1])
+    assert main(["run", "demo", "--method", "KLDSelect", "--out", str(tmp_path)]) == 2
+    assert "rounds = 1, and this config has 20" in capsys.readouterr().err
+
+
+def test_records_are_never_written_into_the_data(tmp_path, capsys):
+    assert main(["run", "demo", "--data", str(tmp_path), "--out", str(tmp_path / "runs")]) == 2
+    assert "inside the data folder" in capsys.readouterr().err
 
 
 @pytest.mark.engine
@@ -115,7 +130,7 @@ def test_both_engines_agree(sandbox):
 
 @pytest.mark.parametrize("engine", ["local", pytest.param("flower", marks=pytest.mark.engine)])
 def test_a_failed_run_exits_non_zero(sandbox, engine):
-    # The clients refuse so small an epsilon, once the engine is running.
-    options = ["--method", "KLDSelect", "--set", "seeds=[0]", "--set", "epsilon=1e-9"]
+    options = ["--method", "KLDSelect", "--set", "seeds=[0]", "--set", "learning-rate=1e30"]
     output = sandbox.run("kldselect", "run", "demo", "--engine", engine, *options, status=1)
+    assert "training diverged in round 1" in output
     assert "1 of 1 runs failed" in output
