@@ -12,6 +12,7 @@ _LEAST_CNN_SIDE = 16
 def build_model(experiment: Experiment) -> nn.Module:
     """Return the experiment's model on its device, initialised from its seed."""
     data = load_data(experiment)
+    torch.backends.cudnn.deterministic = True  # so that a seed repeats on a GPU too
     height, width, channels = data.images.shape[1:]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(experiment.seed)
