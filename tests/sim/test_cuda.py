@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from small_runs import finish, outcome, plans
 
 from flwr_kldselect.sim import records
 from flwr_kldselect.torch import LogitAdjustedLoss
-from runs import finish, outcome, plans
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

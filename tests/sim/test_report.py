@@ -2,10 +2,10 @@ import csv
 from dataclasses import replace
 
 import pytest
+from small_runs import SMALL
 
 from flwr_kldselect.cli.main import main
 from flwr_kldselect.sim import records
-from runs import SMALL
 
 
 def write_run(folder, method, seed, accuracies, rounds=6, histograms=((1, 2), (3, 0))):
