@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -88,8 +89,10 @@ def _split(cells: list[Cell]) -> Figure:
     order = np.lexsort((-histograms.sum(axis=1), histograms.argmax(axis=1)))
     figure = Figure(figsize=(10, 3), layout="constrained")
     axes = figure.subplots()
+    # From zero, or the noise in an even split would fill the scale and look like skew.
+    scale = SymLogNorm(linthresh=2, vmin=0)
     image = axes.imshow(
-        histograms[order].T, aspect="auto", cmap="Blues", interpolation="nearest", norm="symlog"
+        histograms[order].T, aspect="auto", cmap="Blues", interpolation="nearest", norm=scale
     )
     figure.colorbar(image, label="Samples")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))

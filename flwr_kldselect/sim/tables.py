@@ -45,7 +45,7 @@ def _as_markdown(rows: list[Row]) -> str:
             str(row.seeds),
             f"{row.accuracy:.1f}"
             + ("" if row.accuracy_sd is None else f" ± {row.accuracy_sd:.1f}"),
-            _shown(row.gain, "+.1f"),
+            _shown(row.gain, "+z.1f"),
             f"{row.worst_class:.1f}",
             _shown(row.rounds_to_baseline, "d"),
             _shown(row.samples_to_baseline, ",.0f"),

@@ -5,7 +5,8 @@ import pytest
 from small_runs import SMALL
 
 from flwr_kldselect.cli.main import main
-from flwr_kldselect.sim import records
+from flwr_kldselect.sim import plots, records
+from flwr_kldselect.sim.summary import load_cells
 
 
 def write_run(folder, method, seed, accuracies, rounds=6, histograms=((1, 2), (3, 0))):
@@ -57,6 +58,20 @@ def test_the_report_computes_its_figures(tmp_path, capsys):
     )
     assert "65.0 ± 7.1" in (tmp_path / "report.md").read_text()
     assert len(list((tmp_path / "plots").glob("s-*.png"))) == 4
+
+
+def test_a_tiny_loss_is_not_shown_as_minus_zero(tmp_path, capsys):
+    write_run(tmp_path, "FedAvg", 0, [0.3] * 6)
+    write_run(tmp_path, "ours", 0, [0.2999] * 6)
+    assert main(["report", str(tmp_path), "--no-plots"]) == 0
+    assert capsys.readouterr().out.count(" +0.0 |") == 2
+
+
+def test_an_even_split_is_drawn_evenly(tmp_path):
+    write_run(tmp_path, "FedAvg", 0, [0.3] * 6, histograms=[[48, 52], [51, 49]])
+    [cell], _ = load_cells(list(tmp_path.rglob("*.jsonl")))
+    [image] = plots._split([cell]).axes[0].images
+    assert image.norm(48) == pytest.approx(image.norm(52), abs=0.05)
 
 
 def test_no_gain_is_given_over_a_baseline_on_another_split(tmp_path):
