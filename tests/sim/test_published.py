@@ -65,17 +65,36 @@ def test_the_report_is_made_from_the_records(folder, tmp_path):
     assert (copy / "report.md").read_text() == without_plots
 
 
-def test_the_readmes_table_is_made_from_the_records():
+@pytest.fixture(scope="module")
+def finals():
     cells, _ = load_cells(list((RESULTS / "cifar10").rglob("*.jsonl")))
-    finals = {(cell.method, cell.split): cell.finals() for cell in cells}
-    section = (ROOT / "README.md").read_text().partition("## Results")[2].partition("\n## ")[0]
+    assert all(cell.seeds == [0, 1, 2] for cell in cells)
+    return {(cell.method, cell.split): cell.finals() for cell in cells}
+
+
+def printed_figures(page, heading):
+    """Return the table under a heading, by row name and split."""
+    section = (ROOT / page).read_text().partition(f"## {heading}")[2].partition("\n## ")[0]
     lines = [line for line in section.splitlines() if line.startswith("|")]
     (_, *splits), _, *rows = ([cell.strip() for cell in x.split("|")[1:-1]] for x in lines)
     assert len(rows) > 1
-    for name, *figures in rows:
-        method = re.sub(r"[`*]|:.*", "", name)
-        for split, figure in zip(splits, figures, strict=True):
-            assert figure.strip("*") == f"{np.mean(finals[method, split]):.1f}", (method, split)
+    return {
+        (re.sub(r"`|:.*", "", name), split): figure
+        for name, *figures in rows
+        for split, figure in zip(splits, figures, strict=True)
+    }
+
+
+def test_the_readmes_table_is_made_from_the_records(finals):
+    for cell, figure in printed_figures("README.md", "Results").items():
+        assert figure == f"{np.mean(finals[cell]):.1f}", cell
+
+
+def test_the_benchmarks_differences_are_made_from_the_records(finals):
+    for (name, split), figure in printed_figures("docs/benchmark.md", "Differences").items():
+        method, reference = name.split(" over ")
+        gains = finals[method, split] - finals[reference, split]
+        assert figure == f"{gains.mean():+.1f} ± {gains.std(ddof=1):.1f}", (name, split)
 
 
 def test_the_benchmarks_commands_run_on_small_data(sandbox):
