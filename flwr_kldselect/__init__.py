@@ -3,22 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from flwr_kldselect.selection.fedcbs import FedCBS
-from flwr_kldselect.selection.fedentopt import FedEntOpt
 from flwr_kldselect.selection.oversampling import Oversampling
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.planner import select
 from flwr_kldselect.selection.request import Cohort, SelectionRequest, Selector
+from flwr_kldselect.selection.selectors.fedcbs import FedCBS
+from flwr_kldselect.selection.selectors.fedentopt import FedEntOpt
 from flwr_kldselect.selection.state import SelectionState
 
 if TYPE_CHECKING:
     from flwr_kldselect.client.sampler import QuotaSampler
     from flwr_kldselect.client.source import label_source
-    from flwr_kldselect.server.checkpoint import CheckpointError
+    from flwr_kldselect.flower.checkpoint import CheckpointError
+    from flwr_kldselect.flower.strategy import KLDSelect
+    from flwr_kldselect.optimisers.muon import ServerMuon
     from flwr_kldselect.server.gathering import FederationError
-    from flwr_kldselect.server.muon import ServerMuon
     from flwr_kldselect.server.report import RoundReport
-    from flwr_kldselect.server.strategy import KLDSelect
 
 __all__ = [
     "CheckpointError",
@@ -44,10 +44,10 @@ _LAZY_MODULES = {
     "QuotaSampler": "client.sampler",
     "label_source": "client.source",
     "FederationError": "server.gathering",
-    "CheckpointError": "server.checkpoint",
+    "CheckpointError": "flower.checkpoint",
     "RoundReport": "server.report",
-    "KLDSelect": "server.strategy",
-    "ServerMuon": "server.muon",
+    "KLDSelect": "flower.strategy",
+    "ServerMuon": "optimisers.muon",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from mypy

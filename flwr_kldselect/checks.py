@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 
 
@@ -46,6 +46,17 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(value).lower(), valid, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ValueError(f"unknown {name} {brief(value)}.{hint} Choose from: {', '.join(valid)}")
+
+
+def first_mismatch(
+    one: Mapping[str, Sequence[int]], other: Mapping[str, Sequence[int]], *, by_shape: bool = True
+) -> tuple[str, str, str] | None:
+    """Return an array that two models' shapes differ in, and its shape or "missing" in each."""
+    for name in sorted({*one, *other}):
+        shapes = [str(tuple(m[name])) if name in m else "missing" for m in (one, other)]
+        if "missing" in shapes or (by_shape and shapes[0] != shapes[1]):
+            return name, shapes[0], shapes[1]
+    return None
 
 
 def brief(value: object, limit: int = 60) -> str:

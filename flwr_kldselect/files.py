@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,3 +49,8 @@ def read_text(path: Path) -> str:
             if "\0" not in text and not data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
                 return text.replace("\r\n", "\n").replace("\r", "\n")
     raise ValueError("this is not a text file. From a spreadsheet, save it as CSV")
+
+
+def slug(name: str) -> str:
+    """Return a name as a safe file name."""
+    return re.sub(r"[^\w.]+", "-", name.lower()).strip("-.") or "unnamed"

@@ -8,7 +8,7 @@ from flwr.common import Scalar
 from flwr_kldselect import protocol
 from flwr_kldselect.client.histogram import node_histogram
 from flwr_kldselect.client.labels import Labels
-from flwr_kldselect.server.legacy import KLDSelect
+from flwr_kldselect.flower.legacy import KLDSelect
 
 __all__ = ["KLDSelect", "histogram_properties"]
 

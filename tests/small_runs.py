@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from flwr_kldselect.sim import records
+from flwr_kldselect.report import records
 from flwr_kldselect.sim.config import Run
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.runner import execute

@@ -8,10 +8,10 @@ from pathlib import Path
 from flwr_kldselect.checks import check_whole
 from flwr_kldselect.cli.extras import require
 from flwr_kldselect.cli.plan_output import as_json, as_text
-from flwr_kldselect.cli.table import read_table
 from flwr_kldselect.cli.text import plain
 from flwr_kldselect.selection.options import SELECTORS, SelectionOptions
 from flwr_kldselect.selection.outlook import look_ahead
+from flwr_kldselect.tables.table import read_table
 
 _MAX_ROUNDS = 100_000
 _MAX_QUOTA_CELLS = 20_000_000

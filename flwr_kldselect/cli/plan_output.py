@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from flwr_kldselect.cli.table import CountTable
 from flwr_kldselect.cli.text import aligned, plain
 from flwr_kldselect.selection.options import SELECTORS, SelectionOptions
 from flwr_kldselect.selection.outlook import Outlook, RoundOutline
 from flwr_kldselect.selection.plan import STOP_REASONS
+from flwr_kldselect.tables.table import CountTable
 
 _MAX_CLASS_COLUMNS = 20
 

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from flwr_kldselect.cli.table import CountTable
 from flwr_kldselect.cli.text import plain
 from flwr_kldselect.selection.options import SelectionOptions
 from flwr_kldselect.selection.outlook import Outlook
+from flwr_kldselect.tables.table import CountTable
 
 _MAX_TICKS = 20
 

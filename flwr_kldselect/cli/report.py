@@ -5,9 +5,10 @@ from pathlib import Path
 
 from flwr_kldselect.cli.extras import require
 from flwr_kldselect.cli.text import plain
-from flwr_kldselect.sim.report import write_report
-from flwr_kldselect.sim.summary import Cell
-from flwr_kldselect.sim.tables import tables
+from flwr_kldselect.report.folder import write_report
+from flwr_kldselect.report.summary import Cell
+from flwr_kldselect.report.tables import tables
+from flwr_kldselect.sim.experiment import Experiment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,9 @@ def execute(arguments: argparse.Namespace) -> int:
     """Run the command and return its exit status."""
     if not arguments.no_plots:
         require("kldselect report without --no-plots", "matplotlib")
-    cells, unfinished = write_report(arguments.folder, with_plots=not arguments.no_plots)
+    cells, unfinished = write_report(
+        arguments.folder, Experiment().identity(), with_plots=not arguments.no_plots
+    )
     print_tables(cells)
     left_out = f", leaving out {unfinished} unfinished runs" if unfinished else ""
     print(f"\nWrote report.md and report.csv in {arguments.folder}{left_out}")

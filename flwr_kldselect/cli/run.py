@@ -9,6 +9,7 @@ from flwr_kldselect.checks import check_choice, check_whole
 from flwr_kldselect.cli.extras import SIM_MODULES, require
 from flwr_kldselect.cli.report import print_tables
 from flwr_kldselect.sim.config import find_config, parse_override, read_sweep
+from flwr_kldselect.sim.experiment import Experiment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,8 +55,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
     from rich.console import Console
 
+    from flwr_kldselect.report.summary import load_cells
     from flwr_kldselect.sim.runner import check_folder
-    from flwr_kldselect.sim.summary import load_cells
     from flwr_kldselect.sim.sweep import run_sweep
 
     logging.getLogger("flwr").setLevel(logging.ERROR)
@@ -63,7 +64,8 @@ def execute(arguments: argparse.Namespace) -> int:
     check_folder(every_run, out)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     failed = run_sweep(runs, out, arguments.engine, arguments.jobs, console)
-    print_tables(load_cells([run.path(out) for run in runs if run not in failed])[0])
+    finished = [run.path(out) for run in runs if run not in failed]
+    print_tables(load_cells(finished, Experiment().identity())[0])
     if failed:
         print(f"kldselect: {len(failed)} of {len(runs)} runs failed", file=sys.stderr)
     return 1 if failed else 0

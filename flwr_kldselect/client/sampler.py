@@ -9,7 +9,7 @@ from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_whole
 from flwr_kldselect.client.labels import Labels, as_class_numbers
 from flwr_kldselect.selection.counts import Ints, widen
-from flwr_kldselect.selection.quotas import drawn_counts
+from flwr_kldselect.selection.quota_math import drawn_counts
 
 Instructions = Message | Mapping[str, object]
 

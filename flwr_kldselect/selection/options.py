@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flwr_kldselect.checks import brief, check_choice, check_real, check_whole
-from flwr_kldselect.selection.balanced import Balanced
 from flwr_kldselect.selection.counts import Floats
-from flwr_kldselect.selection.fedcbs import FedCBS
-from flwr_kldselect.selection.fedentopt import FedEntOpt
 from flwr_kldselect.selection.oversampling import Oversampling
-from flwr_kldselect.selection.paper import Paper
-from flwr_kldselect.selection.random import Random
 from flwr_kldselect.selection.request import Selector
+from flwr_kldselect.selection.selectors.balanced import Balanced
+from flwr_kldselect.selection.selectors.fedcbs import FedCBS
+from flwr_kldselect.selection.selectors.fedentopt import FedEntOpt
+from flwr_kldselect.selection.selectors.paper import Paper
+from flwr_kldselect.selection.selectors.random import Random
 
 SELECTORS: dict[str, Selector] = {
     "balanced": Balanced(),

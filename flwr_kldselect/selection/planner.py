@@ -18,10 +18,10 @@ from flwr_kldselect.selection.divergence import kld
 from flwr_kldselect.selection.options import SelectionKeywords, SelectionOptions
 from flwr_kldselect.selection.oversampling import next_decay, raise_counts
 from flwr_kldselect.selection.plan import STOP_REASONS, Plan
-from flwr_kldselect.selection.quotas import cap_rows, cut_to, turn_sizes
+from flwr_kldselect.selection.pool_cutter import PoolCutter
+from flwr_kldselect.selection.quota_math import cap_rows, cut_to, turn_sizes
 from flwr_kldselect.selection.request import Cohort, SelectionRequest, Selector
 from flwr_kldselect.selection.state import SelectionState, advance, initial_state
-from flwr_kldselect.selection.trimmer import Trimmer
 
 
 class NoCandidatesError(ValueError):
@@ -255,6 +255,6 @@ def _checked(cohort: object, request: SelectionRequest, name: str) -> tuple[Ints
 
 def _within_budget(request: SelectionRequest, clients: Ints, quotas: Ints, budget: int) -> Ints:
     reserves = np.minimum(turn_sizes(request.sizes[clients], request), quotas.sum(axis=1))
-    trimmer = Trimmer(quotas, reserves, request, budget)
+    cutter = PoolCutter(quotas, reserves, request, budget)
     unseen = request.rows(clients) - request.state.asked[clients].astype(np.int64)
-    return trimmer.quotas(trimmer.deepest, unseen)
+    return cutter.quotas(cutter.deepest, unseen)

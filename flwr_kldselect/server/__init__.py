@@ -1,1 +1,1 @@
-"""The server's side: who is there, what they hold, and the two strategies."""
+"""The round, without Flower: who is there, the plan, the outcome and what follows from it."""

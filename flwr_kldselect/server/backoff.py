@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from flwr_kldselect.server.log import logger
+from flwr_kldselect.log import logger
 
 _Subject = TypeVar("_Subject", bound=Hashable)
 _MAX_DOUBLINGS = 7

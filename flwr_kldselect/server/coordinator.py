@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from flwr_kldselect.log import listing, logger
 from flwr_kldselect.protocol import NO_SAMPLES, Histogram, Quota
 from flwr_kldselect.selection.counts import Floats, widen
 from flwr_kldselect.selection.divergence import kld
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.planner import NoCandidatesError, plan_round
-from flwr_kldselect.selection.quotas import drawn_counts
+from flwr_kldselect.selection.quota_math import drawn_counts
 from flwr_kldselect.server.backoff import Backoff
 from flwr_kldselect.server.census import Census
 from flwr_kldselect.server.channel import Channel, NodeId
 from flwr_kldselect.server.gathering import Gathering
-from flwr_kldselect.server.log import listing, logger
 from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.server.report import RoundReport, describe
 from flwr_kldselect.server.roster import Roster

@@ -4,9 +4,9 @@ import math
 import time
 from collections import deque
 
+from flwr_kldselect.log import logger
 from flwr_kldselect.server.census import Census
 from flwr_kldselect.server.channel import Answer, Channel, NodeId
-from flwr_kldselect.server.log import logger
 from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.server.roster import Roster
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from flwr_kldselect.log import listing
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.selection.plan import STOP_REASONS
 from flwr_kldselect.server.channel import NodeId
-from flwr_kldselect.server.log import listing
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from flwr_kldselect.log import logger
 from flwr_kldselect.protocol import Histogram
 from flwr_kldselect.selection.counts import Ints, column_sums, row_sums, widen
 from flwr_kldselect.selection.state import initial_state, realign
 from flwr_kldselect.server.channel import NodeId
-from flwr_kldselect.server.log import logger
 from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.server.strays import find_loner, find_strays
 

@@ -7,10 +7,10 @@ from statistics import fmean
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from flwr_kldselect.server.log import logger
+from flwr_kldselect.log import logger
+from flwr_kldselect.report.records import FINAL_ROUNDS, Line
 from flwr_kldselect.sim.client_app import make_client_app
-from flwr_kldselect.sim.experiment import FINAL_ROUNDS, Experiment
-from flwr_kldselect.sim.records import Line
+from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.server_app import run_server
 
 __all__ = ["client_app", "server_app"]

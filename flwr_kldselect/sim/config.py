@@ -1,6 +1,5 @@
 """Reading a sweep of methods x splits x seeds from TOML."""
 
-import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flwr_kldselect.checks import brief, check_choice
-from flwr_kldselect.files import read_text
+from flwr_kldselect.files import read_text, slug
 from flwr_kldselect.sim.experiment import KEYS, Experiment, check_setting
 
 _SECTIONS = ("seeds", "defaults", "splits", "methods")
@@ -38,11 +37,6 @@ class Run:
         return out / slug(self.split) / slug(self.method) / f"seed-{self.experiment.seed}.jsonl"
 
 
-def slug(name: str) -> str:
-    """Return a name as a safe file name."""
-    return re.sub(r"[^\w.]+", "-", name.lower()).strip("-.") or "unnamed"
-
-
 def find_config(name: str) -> Path:
     """Return the file of this name, or else the shipped config of this name."""
     path = Path(name)
@@ -68,7 +62,7 @@ def parse_override(text: str) -> tuple[str, object]:
     if not equals:
         raise ValueError(f"--set takes key=value, got {brief(text)}")
     check_choice("key", key, (*KEYS, "seeds"))
-    if KEYS.get(key) is str:
+    if key in KEYS and KEYS[key].type is str:
         return key, value.strip("'\"")
     try:
         return key, tomllib.loads(f"value = {value}")["value"]

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from flwr_kldselect.client.labels import as_class_numbers
 from flwr_kldselect.files import atomic_write
 from flwr_kldselect.selection.counts import Ints
-from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.folders import visible_files
+from flwr_kldselect.sim.settings import DataSettings
 from flwr_kldselect.sim.sources import Pixels, read_parts
 
 _TEST_SHARE = 0.2
@@ -41,21 +41,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flwr-kldselect"
 
 
-def load_data(experiment: Experiment) -> ImageData:
+def load_data(settings: DataSettings) -> ImageData:
     """Return the experiment's data. With ``validation``, the test set is not in it."""
-    return _load(
-        Experiment(
-            dataset=experiment.dataset,
-            data_dir=experiment.data_dir,
-            label_column=experiment.label_column,
-            image_size=experiment.image_size,
-            validation=experiment.validation,
-        )
-    )
+    # Only this group is the key, so that all the runs of a sweep share one copy.
+    return _load(DataSettings(**{f.name: getattr(settings, f.name) for f in fields(DataSettings)}))
 
 
 @functools.lru_cache(maxsize=2)
-def _load(source: Experiment) -> ImageData:
+def _load(source: DataSettings) -> ImageData:
     folder = cache_folder() / _source_key(source)
     if not (folder / "index.npz").exists():
         _fill_cache(source, folder)
@@ -80,7 +73,7 @@ def _load(source: Experiment) -> ImageData:
         )
 
 
-def _source_key(source: Experiment) -> str:
+def _source_key(source: DataSettings) -> str:
     origin: object = source.dataset
     if source.data_dir:
         folder = Path(source.data_dir).expanduser().resolve()
@@ -92,7 +85,7 @@ def _source_key(source: Experiment) -> str:
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def _fill_cache(source: Experiment, folder: Path) -> None:
+def _fill_cache(source: DataSettings, folder: Path) -> None:
     parts = read_parts(source)
     images = np.ascontiguousarray(np.concatenate([part.images for part in parts]))
     given = np.concatenate([part.labels for part in parts])

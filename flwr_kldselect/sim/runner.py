@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 
 from flwr_kldselect import KLDSelect
-from flwr_kldselect.sim import records
+from flwr_kldselect.report import records
 from flwr_kldselect.sim.client_app import make_client_app
 from flwr_kldselect.sim.config import Run
 from flwr_kldselect.sim.data import load_data

@@ -11,14 +11,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from flwr_kldselect import KLDSelect
+from flwr_kldselect.flower.grids import GridProxy
+from flwr_kldselect.report.records import Line
 from flwr_kldselect.selection.counts import Floats, Ints, widen
 from flwr_kldselect.selection.divergence import kld
-from flwr_kldselect.server.grids import GridProxy
 from flwr_kldselect.sim.client_app import DROPOUT, TRUTH_RECORD
 from flwr_kldselect.sim.data import load_data
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.models import build_model
-from flwr_kldselect.sim.records import Line
 from flwr_kldselect.sim.splits import split_histograms
 from flwr_kldselect.sim.strategies import build_strategy
 from flwr_kldselect.sim.training import evaluate

@@ -14,7 +14,7 @@ from PIL import Image
 
 from flwr_kldselect.checks import brief, check_choice
 from flwr_kldselect.sim import folders
-from flwr_kldselect.sim.experiment import Experiment
+from flwr_kldselect.sim.settings import DataSettings
 
 _HUB_NAMES = {"cifar10": "uoft-cs/cifar10"}
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
@@ -30,15 +30,15 @@ class Part:
     labels: NDArray[Any]
 
 
-def read_parts(experiment: Experiment) -> list[Part]:
+def read_parts(source: DataSettings) -> list[Part]:
     """Return the training part, then the test part if the source has one."""
-    if experiment.data_dir:
-        parts = _from_folder(Path(experiment.data_dir).expanduser(), experiment)
-    elif experiment.dataset == "digits":
+    if source.data_dir:
+        parts = _from_folder(Path(source.data_dir).expanduser(), source)
+    elif source.dataset == "digits":
         parts = _digits()
     else:
-        parts = _from_hub(experiment)
-    if size := experiment.image_size:
+        parts = _from_hub(source)
+    if size := source.image_size:
         parts = [Part(_resized(part.images, size), part.labels) for part in parts]
     if all((part.images == part.images[..., :1]).all() for part in parts):
         parts = [Part(part.images[..., :1], part.labels) for part in parts]
@@ -52,10 +52,10 @@ def _digits() -> list[Part]:
     return [Part((digits.images * 15).astype(np.uint8)[..., None], digits.target)]
 
 
-def _from_hub(experiment: Experiment) -> list[Part]:
+def _from_hub(source: DataSettings) -> list[Part]:
     import datasets
 
-    name = _HUB_NAMES.get(experiment.dataset, experiment.dataset)
+    name = _HUB_NAMES.get(source.dataset, source.dataset)
     try:
         loaded = datasets.load_dataset(name)
     except Exception as error:  # the hub client raises many kinds
@@ -64,23 +64,23 @@ def _from_hub(experiment: Experiment) -> list[Part]:
             "give a folder with --data or data-dir"
         ) from error
     test = [loaded[split] for split in folders.TEST_NAMES if split in loaded][:1]
-    return _from_tables([loaded[check_choice("split", "train", loaded)], *test], experiment)
+    return _from_tables([loaded[check_choice("split", "train", loaded)], *test], source)
 
 
-def _from_folder(folder: Path, experiment: Experiment) -> list[Part]:
+def _from_folder(folder: Path, source: DataSettings) -> list[Part]:
     files = folders.visible_files(folder)
     if parquet := [path for path in files if path.suffix == ".parquet"]:
-        return _from_parquet(folder, parquet, experiment)
+        return _from_parquet(folder, parquet, source)
     if batches := [
         path for path in files if path.name.startswith("data_batch_") and not path.suffix
     ]:
         return [_cifar_batches(batches), _cifar_batches([batches[0].with_name("test_batch")])]
     if idx := [path for path in files if path.name.startswith("train-images-idx3-ubyte")]:
         return [_idx_pair(idx[0], prefix) for prefix in ("train", "t10k")]
-    return _from_class_folders(folder, experiment.image_size)
+    return _from_class_folders(folder, source.image_size)
 
 
-def _from_parquet(folder: Path, files: list[Path], experiment: Experiment) -> list[Part]:
+def _from_parquet(folder: Path, files: list[Path], source: DataSettings) -> list[Part]:
     import datasets
     import pyarrow.parquet
 
@@ -88,10 +88,10 @@ def _from_parquet(folder: Path, files: list[Path], experiment: Experiment) -> li
     tables = [
         datasets.Dataset(pyarrow.parquet.read_table(group, partitioning=None)) for group in groups
     ]
-    return _from_tables(tables, experiment)
+    return _from_tables(tables, source)
 
 
-def _from_tables(tables: list[Any], experiment: Experiment) -> list[Part]:
+def _from_tables(tables: list[Any], source: DataSettings) -> list[Part]:
     import datasets
 
     features = tables[0].features
@@ -101,9 +101,7 @@ def _from_tables(tables: list[Any], experiment: Experiment) -> list[Part]:
         raise ValueError(f"the data set has no image column, only: {', '.join(features)}")
     labels = [name for name in _LABEL_COLUMNS if name in features]
     labels += [name for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
-    label = check_choice(
-        "label-column", experiment.label_column or next(iter(labels), ""), features
-    )
+    label = check_choice("label-column", source.label_column or next(iter(labels), ""), features)
 
     def decoded(table: Any) -> Iterator[Image.Image]:
         for chunk in table.data.column(images[0]).chunks:
@@ -116,7 +114,7 @@ def _from_tables(tables: list[Any], experiment: Experiment) -> list[Part]:
                 source = {"bytes": cell} if isinstance(cell, bytes) else cell
                 yield Image.open(io.BytesIO(source["bytes"]) if source["bytes"] else source["path"])
 
-    return _decode([(decoded(t), t[label][:]) for t in tables], experiment.image_size)
+    return _decode([(decoded(t), t[label][:]) for t in tables], source.image_size)
 
 
 def _from_class_folders(folder: Path, size: int) -> list[Part]:

@@ -8,7 +8,7 @@ from torch import nn
 
 from flwr_kldselect.selection.counts import Floats, Ints
 from flwr_kldselect.sim.data import ImageData
-from flwr_kldselect.sim.experiment import Experiment
+from flwr_kldselect.sim.settings import TrainingSettings
 
 _EVALUATION_BATCH = 128
 
@@ -38,7 +38,7 @@ def train(
     data: ImageData,
     batches: Iterable[Ints],
     loss_fn: nn.Module,
-    experiment: Experiment,
+    settings: TrainingSettings,
     proximal_mu: float,
 ) -> float:
     """Take one SGD step for each batch, and return the mean loss."""
@@ -46,7 +46,7 @@ def train(
     torch.set_flush_denormal(True)
     parameters = list(model.parameters())
     anchors = [p.detach().clone() for p in parameters] if proximal_mu else []
-    optimizer = torch.optim.SGD(parameters, lr=experiment.learning_rate)
+    optimizer = torch.optim.SGD(parameters, lr=settings.learning_rate)
     model.train()
     losses = []
     for rows in batches:

@@ -19,7 +19,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from torchvision import transforms
 
-from flwr_kldselect.sim import records, training
+from flwr_kldselect.report import records
+from flwr_kldselect.sim import training
 from flwr_kldselect.sim.config import Run
 from flwr_kldselect.sim.data import load_data
 from flwr_kldselect.sim.engines import run_on_flower

@@ -8,7 +8,7 @@ from flwr_kldselect.client.privacy import add_noise
 from flwr_kldselect.selection.divergence import kld
 from flwr_kldselect.selection.options import SELECTORS, SelectionOptions
 from flwr_kldselect.selection.outlook import look_ahead
-from flwr_kldselect.selection.quotas import drawn_counts
+from flwr_kldselect.selection.quota_math import drawn_counts
 
 DRAWS = range(200, 205)
 ROUNDS = 200

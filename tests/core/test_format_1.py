@@ -14,10 +14,10 @@ from flwr.serverapp.strategy import FedAvgM
 import flwr_kldselect
 from flwr_kldselect import QuotaSampler, legacy, protocol
 from flwr_kldselect.cli.main import main
+from flwr_kldselect.report.summary import load_cells, summarise
 from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.sim.config import read_sweep
 from flwr_kldselect.sim.experiment import Experiment
-from flwr_kldselect.sim.summary import load_cells, summarise
 
 SAMPLES = Path(__file__).parents[1] / "data" / "format-1"
 MESSAGES = json.loads((SAMPLES / "messages.json").read_text())

@@ -18,7 +18,7 @@ from flwr.clientapp import ClientApp, mod
 from flwr.serverapp import strategy as flower
 
 from flwr_kldselect import label_source
-from flwr_kldselect.server import grids
+from flwr_kldselect.flower import grids
 from flwr_kldselect.sim.local_grid import LocalGrid
 
 AWKWARD = {"fraction_train": 0.1, "min_train_nodes": 50, "min_available_nodes": 50}

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from flwr_kldselect.cli import table as table_module
-from flwr_kldselect.cli.table import read_table
+from flwr_kldselect.tables import table as table_module
+from flwr_kldselect.tables.table import read_table
 
 COUNTS = [[12, 0, 3, 1500], [0, 7, 0, 2], [5, 5, 9, 0]]
 NAMES, CLASSES, NUMBERS = ["a", "Zürich", "c"], ["cat", "dog", "fox", "owl"], ["0", "1", "2", "3"]

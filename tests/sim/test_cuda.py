@@ -4,7 +4,7 @@ import pytest
 import torch
 from small_runs import finish, outcome, plans
 
-from flwr_kldselect.sim import records
+from flwr_kldselect.report import records
 from flwr_kldselect.torch import LogitAdjustedLoss
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

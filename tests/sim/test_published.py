@@ -9,12 +9,12 @@ from manual import blocks
 from processes import ROOT
 
 from flwr_kldselect import ServerMuon, select
+from flwr_kldselect.report.folder import write_report
+from flwr_kldselect.report.records import read_record
+from flwr_kldselect.report.summary import load_cells
 from flwr_kldselect.sim.config import read_sweep
 from flwr_kldselect.sim.experiment import Experiment
-from flwr_kldselect.sim.records import read_record
-from flwr_kldselect.sim.report import write_report
 from flwr_kldselect.sim.strategies import build_strategy, selection_options
-from flwr_kldselect.sim.summary import load_cells
 
 RESULTS = ROOT / "simulations" / "results"
 SWEEPS = sorted(RESULTS.iterdir())
@@ -59,7 +59,7 @@ def test_the_selectors_still_make_the_recorded_plans(split):
 @each_sweep
 def test_the_report_is_made_from_the_records(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("plots"))
-    write_report(copy, with_plots=False)
+    write_report(copy, Experiment().identity(), with_plots=False)
     assert (copy / "report.csv").read_text() == (folder / "report.csv").read_text()
     without_plots = re.sub(r"\n!\[.*\n", "", (folder / "report.md").read_text())
     assert (copy / "report.md").read_text() == without_plots
@@ -67,7 +67,7 @@ def test_the_report_is_made_from_the_records(folder, tmp_path):
 
 @pytest.fixture(scope="module")
 def finals():
-    cells, _ = load_cells(list((RESULTS / "cifar10").rglob("*.jsonl")))
+    cells, _ = load_cells(list((RESULTS / "cifar10").rglob("*.jsonl")), Experiment().identity())
     assert all(cell.seeds == [0, 1, 2] for cell in cells)
     return {(cell.method, cell.split): cell.finals() for cell in cells}
 

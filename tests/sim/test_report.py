@@ -5,8 +5,8 @@ import pytest
 from small_runs import SMALL
 
 from flwr_kldselect.cli.main import main
-from flwr_kldselect.sim import plots, records
-from flwr_kldselect.sim.summary import load_cells
+from flwr_kldselect.report import plots, records
+from flwr_kldselect.report.summary import load_cells
 
 
 def write_run(folder, method, seed, accuracies, rounds=6, histograms=((1, 2), (3, 0))):

@@ -4,7 +4,8 @@ from processes import wait_until
 from small_runs import finish, outcome, plans
 
 from flwr_kldselect.cli.main import main
-from flwr_kldselect.sim import records, training
+from flwr_kldselect.report import records
+from flwr_kldselect.sim import training
 from flwr_kldselect.sim.config import find_config, read_sweep
 from flwr_kldselect.sim.experiment import Experiment
 

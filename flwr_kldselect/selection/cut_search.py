@@ -7,9 +7,9 @@ import numpy as np
 
 from flwr_kldselect.selection.counts import Floats, Ints
 from flwr_kldselect.selection.divergence import kld, row_klds
-from flwr_kldselect.selection.quotas import cut_to, turn_sizes
+from flwr_kldselect.selection.pool_cutter import PoolCutter
+from flwr_kldselect.selection.quota_math import cut_to, turn_sizes
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
-from flwr_kldselect.selection.trimmer import Trimmer
 
 _GRID = np.linspace(0, 1, 32)
 _REFINEMENTS = 3
@@ -20,7 +20,7 @@ _SLACK = 0.1
 _LEAST_KEEP = 0.05
 
 
-class Trim:
+class CutSearch:
     """A cohort, and the lowest divergence that ``min_keep`` lets it reach."""
 
     def __init__(self, request: SelectionRequest, clients: list[int]) -> None:
@@ -30,10 +30,10 @@ class Trim:
         floor = math.ceil(request.min_keep * self._offers.sum())
         floor = min(floor, request.round_budget or floor)
         turns = turn_sizes(request.sizes[clients], request)
-        self._trimmer = Trimmer(self._offers, turns, request, floor)
+        self._cutter = PoolCutter(self._offers, turns, request, floor)
         # The divergence falls as the cut deepens, until the reserves start to dominate.
-        self._levels = self._trimmer.top_level**_GRID
-        self._klds = row_klds(self._trimmer.pooled(self._levels), request.target)
+        self._levels = self._cutter.top_level**_GRID
+        self._klds = row_klds(self._cutter.pooled(self._levels), request.target)
         self.least_kld = float(self._klds.min())
         self.meets_threshold = self.least_kld < request.kld_threshold
 
@@ -46,7 +46,7 @@ class Trim:
         """Return the cohort with its quotas."""
         is_floored = not self.meets_threshold and self._only_min_keep_prevents()
         asked = self._request.state.asked[self.clients].astype(np.int64)
-        quotas = self._trimmer.quotas(self._pooled, self._offers - asked)
+        quotas = self._cutter.quotas(self._pooled, self._offers - asked)
         return Cohort(self.clients, quotas, "min-keep" if is_floored else None)
 
     @cached_property
@@ -61,8 +61,8 @@ class Trim:
             if best == len(levels) - 1 or levels[best + 1] - levels[best] < 1:
                 break
             levels = levels[best] + (levels[best + 1] - levels[best]) * _GRID
-            klds = row_klds(self._trimmer.pooled(levels), self._request.target)
-        pooled: Ints = self._trimmer.pooled(levels[[_last_under(klds, goal)]])[0].astype(np.int64)
+            klds = row_klds(self._cutter.pooled(levels), self._request.target)
+        pooled: Ints = self._cutter.pooled(levels[[_last_under(klds, goal)]])[0].astype(np.int64)
         return pooled
 
     def _only_min_keep_prevents(self) -> bool:

@@ -9,10 +9,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from numpy.typing import NDArray
 
-from flwr_kldselect.checks import check_positive, check_real, check_whole
+from flwr_kldselect.checks import check_positive, check_real, check_whole, first_mismatch
+from flwr_kldselect.log import logger
 from flwr_kldselect.selection.counts import Floats
-from flwr_kldselect.server.arrays import first_mismatch
-from flwr_kldselect.server.log import logger
 
 # Directions weaker than this share of the strongest are noise, and are not raised.
 _NOISE_FLOOR = 1e-3
@@ -103,7 +102,8 @@ class ServerMuon(FedAvg):
         averages, metrics = super().aggregate_train(server_round, replies)
         if averages is None:
             return None, metrics
-        if mismatch := first_mismatch(averages, self._sent):
+        shapes = ({n: a.shape for n, a in model.items()} for model in (averages, self._sent))
+        if mismatch := first_mismatch(*shapes):
             name, found, expected = mismatch
             raise ValueError(
                 f"array {name!r} is {found} in the updates, and {expected} in the model "

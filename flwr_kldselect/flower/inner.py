@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flwr_kldselect.server.log import logger
+from flwr_kldselect.log import logger
 
 # Both APIs' names for the same settings.
 _TRAIN_FRACTIONS = ("fraction_train", "fraction_fit")

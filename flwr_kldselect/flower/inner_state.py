@@ -7,8 +7,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
-from flwr_kldselect.server.inner import is_built_in, layers
-from flwr_kldselect.server.log import logger
+from flwr_kldselect.flower.inner import is_built_in, layers
+from flwr_kldselect.log import logger
 
 Arrays = dict[str, NDArray[Any]]
 

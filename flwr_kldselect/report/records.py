@@ -7,6 +7,8 @@ from typing import Any
 
 from flwr_kldselect.files import atomic_write, read_text
 
+# A run's result is the mean of so many rounds, which are therefore all evaluated.
+FINAL_ROUNDS = 5
 _KIND = "flwr-kldselect run"
 _FORMAT = 1
 _HEADER_KEYS = ("split", "method", "place", "config", "data", "histograms")

@@ -10,9 +10,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord,
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_real
-from flwr_kldselect.server.arrays import NUMPY_STYPE, DecodedArray, check_model
+from flwr_kldselect.flower.arrays import NUMPY_STYPE, DecodedArray, check_model
+from flwr_kldselect.log import one_line
 from flwr_kldselect.server.channel import NodeId
-from flwr_kldselect.server.log import one_line
 
 _Record = TypeVar("_Record", ArrayRecord, MetricRecord)
 

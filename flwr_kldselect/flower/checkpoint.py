@@ -10,15 +10,15 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, MetricRecord
 from flwr.serverapp.strategy import Result
 
+from flwr_kldselect.checks import first_mismatch
 from flwr_kldselect.files import atomic_write
+from flwr_kldselect.flower import inner_state
+from flwr_kldselect.flower.compatibility import has_fixed_shapes
+from flwr_kldselect.flower.inner import layers
+from flwr_kldselect.flower.inner_state import Arrays
 from flwr_kldselect.selection.options import SELECTORS
 from flwr_kldselect.selection.state import SelectionState
-from flwr_kldselect.server import inner_state
-from flwr_kldselect.server.arrays import first_mismatch
-from flwr_kldselect.server.compatibility import has_fixed_shapes
 from flwr_kldselect.server.coordinator import Coordinator
-from flwr_kldselect.server.inner import layers
-from flwr_kldselect.server.inner_state import Arrays
 from flwr_kldselect.server.options import ServerOptions
 
 _KIND = "flwr-kldselect checkpoint"
@@ -115,8 +115,10 @@ def load(
                 f"{path} is damaged, or is not a checkpoint ({type(error).__name__}: "
                 f"{error}). It was left as it is"
             ) from error
-    model = progress.result.arrays
-    if like and (mismatch := first_mismatch(model, like, by_shape=has_fixed_shapes(strategy))):
+    shapes = (
+        {n: a.shape for n, a in m.items()} for m in (progress.result.arrays, like or ArrayRecord())
+    )
+    if like and (mismatch := first_mismatch(*shapes, by_shape=has_fixed_shapes(strategy))):
         name, saved, expected = mismatch
         raise CheckpointError(
             f"{path} is for another model: array {name!r} is {saved} there, and "

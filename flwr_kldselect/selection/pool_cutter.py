@@ -3,14 +3,14 @@
 import numpy as np
 
 from flwr_kldselect.selection.counts import Floats, Ints
-from flwr_kldselect.selection.quotas import cap_rows, cut_to
+from flwr_kldselect.selection.quota_math import cap_rows, cut_to
 from flwr_kldselect.selection.request import SelectionRequest
 
 # Its multiples spread evenly over [0, 1).
 _GOLDEN = 0.6180339887
 
 
-class Trimmer:
+class PoolCutter:
     """Lowers a cohort's commonest classes, leaving each member a reserve.
 
     At a given *level*, class ``c`` pools ``level * target[c]`` samples: fewer if the

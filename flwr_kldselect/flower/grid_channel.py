@@ -6,8 +6,8 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from flwr_kldselect import protocol
+from flwr_kldselect.flower.replies import describe_error
 from flwr_kldselect.server.channel import Answer, NodeId
-from flwr_kldselect.server.replies import describe_error
 
 _SIMULATION_WINDOW = 40
 _NO_HANDLER = ("No query function registered", f"Invalid message type: {protocol.QUERY_TYPE}")

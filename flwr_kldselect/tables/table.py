@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from flwr_kldselect.checks import brief
-from flwr_kldselect.cli.cells import parse_count
-from flwr_kldselect.cli.layout import name_columns, split_header
-from flwr_kldselect.cli.sheet import MAX_CELLS, Row, Sheet, parse_delimited, parse_json
 from flwr_kldselect.files import read_text
 from flwr_kldselect.protocol import MAX_CLASSES
 from flwr_kldselect.selection.counts import Ints, Mask
+from flwr_kldselect.tables.cells import parse_count
+from flwr_kldselect.tables.layout import name_columns, split_header
+from flwr_kldselect.tables.sheet import MAX_CELLS, Row, Sheet, parse_delimited, parse_json
 
 MAX_BYTES = 200_000_000
 MAX_CLIENTS = 1_500_000

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from flwr_kldselect.report.records import FINAL_ROUNDS, Line, Record, read_record
 from flwr_kldselect.selection.counts import Floats
-from flwr_kldselect.sim.experiment import FINAL_ROUNDS, Experiment
-from flwr_kldselect.sim.records import Record, read_record
 
 BASELINE = "fedavg"
 
@@ -70,8 +69,11 @@ class Row:
     mean_kld: float
 
 
-def load_cells(paths: list[Path]) -> tuple[list[Cell], int]:
-    """Return the finished runs by split and method, and how many are unfinished."""
+def load_cells(paths: list[Path], defaults: Line | None = None) -> tuple[list[Cell], int]:
+    """Return the finished runs by split and method, and how many are unfinished.
+
+    ``defaults`` stand in for the settings that are newer than a record.
+    """
     found = [read_record(path) for path in paths]
     groups = defaultdict(list)
     for record in sorted(found, key=lambda r: (r.header["place"], r.header["config"]["seed"])):
@@ -79,11 +81,11 @@ def load_cells(paths: list[Path]) -> tuple[list[Cell], int]:
             groups[record.header["split"], record.header["method"]].append(record)
     cells = [Cell(split, method, group) for (split, method), group in groups.items()]
     for cell in cells:
-        setups = {
-            (Experiment.from_settings({**r.header["config"], "seed": 0}), r.header["data"])
+        first, *others = (
+            {**(defaults or {}), **r.header["config"], "seed": 0, "data": r.header["data"]}
             for r in cell.records
-        }
-        if len(setups) > 1 or len(set(cell.seeds)) < len(cell.seeds):
+        )
+        if any(other != first for other in others) or len(set(cell.seeds)) < len(cell.seeds):
             raise ValueError(
                 f"the runs of {cell.method} on {cell.split} come from different configs "
                 "or sweeps, and cannot be averaged. Report on one sweep's folder"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from flwr_kldselect.selection.counts import Floats, Ints
-from flwr_kldselect.selection.depth import Trim, least_klds
+from flwr_kldselect.selection.cut_search import CutSearch, least_klds
 from flwr_kldselect.selection.divergence import row_klds
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
-from flwr_kldselect.selection.waiting import WaitingLine
+from flwr_kldselect.selection.waiting_line import WaitingLine
 
 # A client is overdue after this many full rotations without a turn.
 _OVERDUE_ROTATIONS = 3
@@ -35,7 +35,7 @@ class Balanced:
         """Return the round's cohort."""
         line = WaitingLine(request)
         seated = _seat_first(request, line)
-        trim = Trim(request, _fill(request, line, seated, line.front))
+        trim = CutSearch(request, _fill(request, line, seated, line.front))
         trim = _refill(request, line, seated, trim)
         if not trim.meets_threshold:
             trim = _repair(request, line, trim, len(seated))
@@ -87,17 +87,19 @@ def _fill(request: SelectionRequest, line: WaitingLine, seated: list[int], pool:
     return clients
 
 
-def _refill(request: SelectionRequest, line: WaitingLine, seated: list[int], trim: Trim) -> Trim:
+def _refill(
+    request: SelectionRequest, line: WaitingLine, seated: list[int], trim: CutSearch
+) -> CutSearch:
     """If the cut is deep, call holders of the scarce classes early, from the whole line."""
     is_deep = trim.total < _DEEP_CUT * request.sizes[trim.clients].sum()
     if not is_deep or len(line.whole) == len(line.front):
         return trim
-    refilled = Trim(request, _fill(request, line, seated, line.whole))
+    refilled = CutSearch(request, _fill(request, line, seated, line.whole))
     random_round = request.max_clients * request.sizes.sum() / len(request.candidates)
     return refilled if refilled.total <= _MOST_REFILL * random_round else trim
 
 
-def _repair(request: SelectionRequest, line: WaitingLine, trim: Trim, fixed: int) -> Trim:
+def _repair(request: SelectionRequest, line: WaitingLine, trim: CutSearch, fixed: int) -> CutSearch:
     """Swap members for clients from further back, in search of the threshold."""
     if fixed == request.max_clients or len(request.candidates) == request.max_clients:
         return trim
@@ -113,7 +115,7 @@ def _repair(request: SelectionRequest, line: WaitingLine, trim: Trim, fixed: int
         pooled += request.rows([newcomer])[0]
         movable = np.array(trim.clients[fixed:])
         leaver = movable[_best(request, pooled - members[fixed:], -line.rotations(movable))]
-        trim = Trim(request, [c for c in trim.clients if c != leaver] + [newcomer])
+        trim = CutSearch(request, [c for c in trim.clients if c != leaver] + [newcomer])
         if trim.meets_threshold:
             return trim
         if trim.least_kld < best.least_kld - _LEAST_GAIN * request.kld_threshold:

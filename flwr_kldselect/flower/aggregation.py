@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from flwr_kldselect.server.compatibility import needed_updates
-from flwr_kldselect.server.log import logger
+from flwr_kldselect.flower.compatibility import needed_updates
+from flwr_kldselect.log import logger
 
 _Outcome = TypeVar("_Outcome")
 # So many failures in a row are a bug in the app, which must not stay hidden.

@@ -3,8 +3,8 @@
 Strategies are recognised by class name, which is the same in both of Flower's APIs.
 """
 
-from flwr_kldselect.server.inner import is_built_in, layers, setting
-from flwr_kldselect.server.log import logger
+from flwr_kldselect.flower.inner import is_built_in, layers, setting
+from flwr_kldselect.log import logger
 from flwr_kldselect.server.options import ServerOptions
 
 _IGNORE_WEIGHTS = ("FedMedian", "FedTrimmedAvg", "Bulyan", "QFedAvg", "FedXgbBagging")

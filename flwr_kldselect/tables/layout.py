@@ -5,8 +5,8 @@ import re
 from collections import Counter
 
 from flwr_kldselect.checks import brief
-from flwr_kldselect.cli.cells import is_number
-from flwr_kldselect.cli.sheet import Row, Sheet
+from flwr_kldselect.tables.cells import is_number
+from flwr_kldselect.tables.sheet import Row, Sheet
 
 _NUMBER_WORDS = {"no", "nr", "number"}
 _ID_OR_CLASS_WORDS = {

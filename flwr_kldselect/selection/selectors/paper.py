@@ -6,7 +6,7 @@ import numpy as np
 
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.selection.divergence import kld
-from flwr_kldselect.selection.quotas import cap_rows, turn_sizes
+from flwr_kldselect.selection.quota_math import cap_rows, turn_sizes
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
 
 _TIE_BITS = 16

@@ -8,8 +8,8 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from flwr_kldselect.report.summary import Cell
 from flwr_kldselect.selection.counts import Floats
-from flwr_kldselect.sim.summary import Cell
 
 _DPI = 90
 _PANELS_PER_ROW = 3

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array
 from numpy.typing import NDArray
 
 from flwr_kldselect.checks import brief
@@ -58,17 +58,6 @@ def check_model(
     if must_move and sent and all(np.array_equal(v, _view(sent[n])) for n, v in views.items()):
         raise ValueError("it returned the model unchanged, which Flower's clipping fails on")
     return views, layout
-
-
-def first_mismatch(
-    one: ArrayRecord, other: ArrayRecord, *, by_shape: bool = True
-) -> tuple[str, str, str] | None:
-    """Return an array that two models differ in, and its shape or "missing" in each."""
-    for name in sorted({*one, *other}):
-        shapes = [str(tuple(m[name].shape)) if name in m else "missing" for m in (one, other)]
-        if "missing" in shapes or (by_shape and shapes[0] != shapes[1]):
-            return name, shapes[0], shapes[1]
-    return None
 
 
 def _view(data: bytes) -> NDArray[Any]:

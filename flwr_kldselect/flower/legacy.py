@@ -13,16 +13,16 @@ from flwr.server.strategy import FedAvg, Strategy
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_real
+from flwr_kldselect.flower import compatibility, inner
+from flwr_kldselect.flower.aggregation import GuardedAggregation
+from flwr_kldselect.flower.arrays import NUMPY_STYPE, check_model
+from flwr_kldselect.flower.proxy_channel import ProxyChannel
+from flwr_kldselect.flower.replies import LayoutVote, check_weight
+from flwr_kldselect.log import logger, one_line
 from flwr_kldselect.selection.request import Selector
-from flwr_kldselect.server import compatibility, inner
-from flwr_kldselect.server.aggregation import GuardedAggregation
-from flwr_kldselect.server.arrays import NUMPY_STYPE, check_model
 from flwr_kldselect.server.channel import NodeId
 from flwr_kldselect.server.coordinator import Coordinator, Update
-from flwr_kldselect.server.log import logger, one_line
 from flwr_kldselect.server.options import ServerKeywords, ServerOptions
-from flwr_kldselect.server.proxy_channel import ProxyChannel
-from flwr_kldselect.server.replies import LayoutVote, check_weight
 from flwr_kldselect.server.report import RoundReport, as_metrics
 
 _Res = TypeVar("_Res", FitRes, EvaluateRes)

@@ -14,18 +14,18 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief
+from flwr_kldselect.flower import checkpoint as checkpoints
+from flwr_kldselect.flower import compatibility, inner
+from flwr_kldselect.flower.aggregation import GuardedAggregation
+from flwr_kldselect.flower.grid_channel import GridChannel
+from flwr_kldselect.flower.grids import GridView
+from flwr_kldselect.flower.replies import Expectations, ReplyScreen
+from flwr_kldselect.log import logger
 from flwr_kldselect.selection.request import Selector
-from flwr_kldselect.server import checkpoint as checkpoints
-from flwr_kldselect.server import compatibility, inner
-from flwr_kldselect.server.aggregation import GuardedAggregation
 from flwr_kldselect.server.channel import NodeId
 from flwr_kldselect.server.coordinator import Coordinator, Update
 from flwr_kldselect.server.gathering import FederationError
-from flwr_kldselect.server.grid_channel import GridChannel
-from flwr_kldselect.server.grids import GridView
-from flwr_kldselect.server.log import logger
 from flwr_kldselect.server.options import ServerKeywords, ServerOptions
-from flwr_kldselect.server.replies import Expectations, ReplyScreen
 from flwr_kldselect.server.report import RoundReport, as_metrics
 
 # A run that begins with so many rounds without an update is broken, not unlucky.

@@ -9,8 +9,8 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from flwr_kldselect import protocol
+from flwr_kldselect.log import one_line
 from flwr_kldselect.server.channel import Answer, NodeId
-from flwr_kldselect.server.log import one_line
 
 _NO_HISTOGRAM = "get_properties returned no histogram"
 _ADVICE = """

@@ -3,7 +3,7 @@
 import csv
 import io
 
-from flwr_kldselect.sim.summary import Cell, Row, summarise
+from flwr_kldselect.report.summary import Cell, Row, summarise
 
 
 def as_csv(rows: list[Row]) -> str:

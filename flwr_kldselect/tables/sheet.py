@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flwr_kldselect.checks import brief
-from flwr_kldselect.cli.cells import is_number
+from flwr_kldselect.tables.cells import is_number
 
 MAX_CELLS = 20_000_000
 _DELIMITERS = ("\t", ";", ",", "|")

@@ -1,0 +1,1 @@
+"""Run records, and the tables and plots that are made from them."""

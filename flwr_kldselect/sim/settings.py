@@ -1,0 +1,126 @@
+"""An experiment's settings, in groups. docs/experiments.md describes each under its key."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from flwr_kldselect.checks import brief, check_choice, check_positive, check_real, check_whole
+from flwr_kldselect.client.privacy import LEAST_EPSILON
+from flwr_kldselect.selection.options import SELECTORS, SelectionOptions
+from flwr_kldselect.selection.selectors.fedcbs import FedCBS
+from flwr_kldselect.selection.selectors.fedentopt import FedEntOpt
+
+_BUILT_IN_DATA = ("cifar10", "digits")
+
+
+def _setting(
+    default: object, check: Callable[[str, Any], object], *, is_local: bool = False
+) -> Any:
+    """Declare a setting. A local one says where a run happens, not what it computes."""
+    return field(default=default, metadata={"check": check, "is_local": is_local})
+
+
+_whole = partial(check_whole, least=0)
+_count = partial(check_whole, least=1)
+_share = partial(check_real, most=1)
+
+
+def _one_of(*choices: str) -> Callable[[str, object], str]:
+    return partial(check_choice, choices=choices)
+
+
+def _text(key: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{key} must be text in quotes, got {brief(value)}")
+    return value
+
+
+def _switch(key: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{key} must be true or false, got {brief(value)}")
+    return value
+
+
+def _dataset(key: str, value: object) -> str:
+    name = _text(key, value)
+    # Any other name may be on the Hub, so only other spellings of these can be refused.
+    if re.sub(r"[\W_]", "", name).lower() in ("", *_BUILT_IN_DATA):
+        check_choice(key, name, _BUILT_IN_DATA)
+    return name
+
+
+def _tail(key: str, value: object) -> float:
+    return check_positive(key, _share(key, value))
+
+
+def _epsilon(key: str, value: object) -> float:
+    return check_real(f"{key} (or 0, for no noise)", value, 0 if value == 0 else LEAST_EPSILON)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    """Which images there are."""
+
+    dataset: str = _setting("cifar10", _dataset)
+    data_dir: str = _setting("", _text, is_local=True)
+    label_column: str = _setting("", _text)
+    image_size: int = _setting(0, _whole)
+    validation: int = _setting(0, _whole)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetSettings:
+    """Which nodes there are, what each holds, and how they fail."""
+
+    num_clients: int = _setting(100, _count)
+    partition: str = _setting("dirichlet", _one_of("iid", "dirichlet", "shards"))
+    alpha: float = _setting(0.1, check_positive)
+    shards: int = _setting(2, _count)
+    tail: float = _setting(1.0, _tail)
+    dropout: float = _setting(0.0, _share)
+    epsilon: float = _setting(0.0, _epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    """What a node does with its samples, and on what."""
+
+    model: str = _setting("cnn", _one_of("cnn", "resnet18", "mlp"))
+    epochs: int = _setting(1, _count)
+    batch_size: int = _setting(32, _count)
+    learning_rate: float = _setting(0.05, check_positive)
+    logit_adjustment: float = _setting(0.0, check_real)
+    device: str = _setting("auto", _one_of("auto", "cpu", "cuda"), is_local=True)
+    client_cpus: int = _setting(1, _count, is_local=True)
+    client_gpus: float = _setting(0.25, check_real, is_local=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """How long the run is, who is picked, and how updates are combined."""
+
+    rounds: int = _setting(100, _count)
+    evaluate_every: int = _setting(5, _count)
+
+    aggregator: str = _setting("fedavg", _one_of("fedavg", "fedprox", "fedavgm", "fedadam", "muon"))
+    proximal_mu: float = _setting(0.01, check_real)
+    server_learning_rate: float = _setting(1.0, check_positive)
+    server_momentum: float = _setting(0.8, _share)
+    adam_learning_rate: float = _setting(0.005, check_positive)
+    adam_beta_2: float = _setting(0.99, _share)
+    adam_tau: float = _setting(0.001, check_positive)
+    muon_learning_rate: float = _setting(0.1, check_positive)
+    muon_weight_decay: float = _setting(0.5, check_real)
+
+    selector: str = _setting("balanced", _one_of(*SELECTORS, "none"))
+    max_clients: int = _setting(SelectionOptions.max_clients, _count)
+    kld_threshold: float = _setting(SelectionOptions.kld_threshold, check_real)
+    min_keep: float = _setting(SelectionOptions.min_keep, _share)
+    quotas: bool = _setting(True, _switch)
+    oversampling: bool = _setting(False, _switch)
+    client_budget: int = _setting(0, _whole)
+    round_budget: int = _setting(0, _whole)
+    buffer_share: float = _setting(FedEntOpt.buffer_share, _share)
+    exploration: float = _setting(FedCBS.exploration, check_real)

@@ -1,0 +1,1 @@
+"""A file of label counts in, a table out."""
