@@ -14,10 +14,11 @@ from flwr_kldselect.selection.state import SelectionState
 if TYPE_CHECKING:
     from flwr_kldselect.client.sampler import QuotaSampler
     from flwr_kldselect.client.source import label_source
-    from flwr_kldselect.flower.checkpoint import CheckpointError
     from flwr_kldselect.flower.strategy import KLDSelect
     from flwr_kldselect.optimisers.muon import ServerMuon
-    from flwr_kldselect.server.gathering import FederationError
+    from flwr_kldselect.server.census import FederationError
+    from flwr_kldselect.server.checkpoint import CheckpointError
+    from flwr_kldselect.server.outcome import MemberOutcome
     from flwr_kldselect.server.report import RoundReport
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "FedEntOpt",
     "FederationError",
     "KLDSelect",
+    "MemberOutcome",
     "Oversampling",
     "Plan",
     "QuotaSampler",
@@ -43,8 +45,9 @@ __all__ = [
 _LAZY_MODULES = {
     "QuotaSampler": "client.sampler",
     "label_source": "client.source",
-    "FederationError": "server.gathering",
-    "CheckpointError": "flower.checkpoint",
+    "FederationError": "server.census",
+    "CheckpointError": "server.checkpoint",
+    "MemberOutcome": "server.outcome",
     "RoundReport": "server.report",
     "KLDSelect": "flower.strategy",
     "ServerMuon": "optimisers.muon",

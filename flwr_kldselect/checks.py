@@ -1,9 +1,15 @@
-"""Checks of scalar arguments, with errors that name the argument and its value."""
+"""Checks of arguments, with errors that name the argument and its value."""
 
 import difflib
+import functools
+import inspect
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from typing import ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Value = TypeVar("_Value")
 
 
 def check_whole(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
@@ -46,6 +52,22 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(value).lower(), valid, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ValueError(f"unknown {name} {brief(value)}.{hint} Choose from: {', '.join(valid)}")
+
+
+def suggesting_keywords(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Value]:
+    """Make a function refuse a mistyped keyword with the nearest valid one."""
+    names = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Value:
+        try:
+            for keyword in keywords:
+                check_choice("keyword", keyword, names)
+        except ValueError as error:
+            raise TypeError(str(error)) from None
+        return function(*args, **keywords)
+
+    return checked
 
 
 def first_mismatch(

@@ -1,11 +1,13 @@
 """Reading the text files that users save, and writing files safely."""
 
 import codecs
+import glob
 import os
 import re
+import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +19,7 @@ def atomic_write(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
     With ``replace=False``, raise ``FileExistsError`` if another writer came first.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".draft")
     try:
         with os.fdopen(handle, "wb") as file:
             yield file
@@ -29,6 +31,32 @@ def atomic_write(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
             os.link(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Remove what a killed ``atomic_write`` left. Only for the holder of the path's lock."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.????????.draft"):
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a path against other processes and threads, or raise ``BlockingIOError``."""
+    lock = path.with_name(f".{path.name}.lock")
+    # SQLite is the standard library's one portable file lock. The system frees it at a kill.
+    with ExitStack() as stack:
+        try:
+            holder = stack.enter_context(closing(sqlite3.connect(lock, timeout=0)))
+            holder.execute("PRAGMA journal_mode = OFF")
+            holder.execute("BEGIN EXCLUSIVE")
+        except sqlite3.Error as error:
+            kind = BlockingIOError if error.sqlite_errorcode == sqlite3.SQLITE_BUSY else OSError
+            raise kind(f"cannot lock {lock}: {error}") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows keeps an open file, which does no harm
+                lock.unlink()
 
 
 def read_text(path: Path) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 import numpy as np
-from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp.strategy import FedAvg
@@ -61,6 +61,11 @@ class Federation(LocalGrid):
 
     def leave(self, partition):
         del self.contexts[self.node_ids.pop(partition)], self.labels[partition]
+
+    def restart(self, partition):
+        histogram = np.bincount(self.labels[partition])
+        self.leave(partition)
+        self.join(partition, histogram)
 
     def push_messages(self, messages):
         self.exchanges += 1
@@ -136,6 +141,17 @@ def matrix_under_muon(histograms, rounds, **arguments):
 
 def first_array(result):
     return result.arrays.to_numpy_ndarrays()[0]
+
+
+def at(events):
+    """Return an ``after_round`` that calls each event after its round."""
+    return lambda server_round: events.get(server_round, lambda: None)()
+
+
+def play(strategy, grid, number, arrays=None):
+    """Play a round of a loop of one's own, and return the messages and the new model."""
+    messages = strategy.configure_train(number, arrays or initial_model(), ConfigRecord(), grid)
+    return messages, strategy.aggregate_train(number, grid.send_and_receive(messages))[0]
 
 
 def cohorts(strategy):

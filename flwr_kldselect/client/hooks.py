@@ -4,6 +4,7 @@ The two private attributes used here are the same in every supported release.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 
 from flwr.app import Context, Message
@@ -19,7 +20,7 @@ _UPDATE_MOD_MODULES = ("flwr.clientapp.mod.centraldp_mods", "flwr.clientapp.mod.
 def add_query(app: ClientApp, action: str, handler: Handler) -> None:
     """Register a query handler, behind all the app's mods that can take a query."""
     mods = app._mods
-    app._mods = [mod for mod in mods if getattr(mod, "__module__", "") not in _UPDATE_MOD_MODULES]
+    app._mods = [mod for mod in mods if not _needs_an_update(mod)]
     try:
         app.query(action)(handler)
     finally:
@@ -31,6 +32,17 @@ def add_mod(app: ClientApp, mod: Mod) -> None:
     for name, handler in app._registered_funcs.items():
         app._registered_funcs[name] = functools.partial(_call_through, mod, handler)
     app._mods = [*app._mods, mod]
+
+
+def _needs_an_update(mod: object) -> bool:
+    """Tell whether a mod is one of Flower's privacy mods, or is made from one."""
+    if isinstance(mod, functools.partial):
+        return any(map(_needs_an_update, (mod.func, *mod.args, *mod.keywords.values())))
+    if inspect.ismethod(mod):
+        return _needs_an_update(mod.__self__)
+    return any(
+        getattr(code, "__module__", "") in _UPDATE_MOD_MODULES for code in (mod, *type(mod).__mro__)
+    )
 
 
 def _call_through(mod: Mod, handler: Handler, message: Message, context: Context) -> Message:

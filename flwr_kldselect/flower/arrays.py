@@ -4,6 +4,7 @@ import functools
 import io
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from flwr.app import Array
 from numpy.typing import NDArray
 
 from flwr_kldselect.checks import brief
+from flwr_kldselect.flower.layouts import Layout
+from flwr_kldselect.flower.wrapped import Wrapped
 
 NUMPY_STYPE = "numpy.ndarray"
 # The square of any larger value overflows float32, as in Adam's second moment.
@@ -30,34 +33,41 @@ class DecodedArray(Array):
 
 
 def check_model(
-    update: Mapping[str, bytes],
-    sent: Mapping[str, bytes],
-    *,
-    has_fixed_shapes: bool,
-    must_move: bool,
-) -> tuple[dict[str, NDArray[Any]], set[str]]:
+    update: Mapping[str, bytes], sent: Mapping[str, bytes], wrapped: Wrapped
+) -> tuple[dict[str, NDArray[Any]], Layout]:
     """Return views of an update's arrays, and what must equal the other updates'.
 
     Both models are in NPY format, by name. The views are in the order of ``sent``,
-    since FedAvgM and others pair arrays by position. ``sent`` may be empty.
+    since FedAvgM and others pair arrays by position.
     """
-    if sent and (odd := set(update) ^ set(sent)):
-        raise ValueError(f"its arrays differ from the model's in {brief(sorted(odd))}")
-    views, layout = {}, set()
-    for name in sent or update:
+    is_whole = update.keys() == sent.keys()
+    views, traits, deviations, has_moved = {}, set(), set(sent) - set(update), False
+    for name in [*filter(update.__contains__, sent), *(n for n in update if n not in sent)]:
         try:
             view = views[name] = _view(update[name])
-            _check_values(view, _view(sent[name]) if sent else None, has_fixed_shapes)
+            before = _view_if_possible(sent.get(name))
+            _check_values(view, before)
+            if before is None or (wrapped.has_fixed_shapes and view.shape != before.shape):
+                if before is not None and is_whole and wrapped.is_plain:
+                    raise ValueError(f"has shape {view.shape}, expected {before.shape}")
+                deviations.add(f"{name}{view.shape if wrapped.has_fixed_shapes else ''}")
         except ValueError as error:
             raise ValueError(f"array {brief(name)} {error}") from None
-        if not sent:
-            layout.add(f"{name}{view.shape if has_fixed_shapes else ''}")
         # Averaging makes the server's dtypes drift, so the other nodes' are the measure.
         if view.dtype.char not in "fd":
-            layout.add(f"{name} as {'integers' if view.dtype.kind in 'iu' else view.dtype}")
-    if must_move and sent and all(np.array_equal(v, _view(sent[n])) for n, v in views.items()):
+            traits.add(f"{name} as {'integers' if view.dtype.kind in 'iu' else view.dtype}")
+        if wrapped.needs_movement and not has_moved:
+            has_moved = before is None or not np.array_equal(view, before)
+    if wrapped.needs_movement and not has_moved:
         raise ValueError("it returned the model unchanged, which Flower's clipping fails on")
-    return views, layout
+    return views, Layout(frozenset(traits), frozenset(deviations))
+
+
+def _view_if_possible(sent: bytes | None) -> NDArray[Any] | None:
+    # The strategy may send its arrays in an encoding of its own, which is no node's fault.
+    with suppress(ValueError):
+        return None if sent is None else _view(sent)
+    return None
 
 
 def _view(data: bytes) -> NDArray[Any]:
@@ -74,9 +84,7 @@ def _view(data: bytes) -> NDArray[Any]:
     return values.reshape(shape, order="F" if is_fortran else "C")
 
 
-def _check_values(view: NDArray[Any], sent: NDArray[Any] | None, has_fixed_shapes: bool) -> None:
-    if sent is not None and has_fixed_shapes and view.shape != sent.shape:
-        raise ValueError(f"has shape {view.shape}, expected {sent.shape}")
+def _check_values(view: NDArray[Any], sent: NDArray[Any] | None) -> None:
     if sent is not None and view.dtype.kind == "c" != sent.dtype.kind:
         raise ValueError(f"has dtype {view.dtype}, expected real numbers")
     is_wild = view.dtype.kind in "fc" and not _is_moderate(view.ravel("K"))

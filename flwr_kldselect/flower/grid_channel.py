@@ -7,7 +7,8 @@ from flwr.serverapp import Grid
 
 from flwr_kldselect import protocol
 from flwr_kldselect.flower.replies import describe_error
-from flwr_kldselect.server.channel import Answer, NodeId
+from flwr_kldselect.server.channel import Answer
+from flwr_kldselect.server.outcome import Failure, NodeId
 
 _SIMULATION_WINDOW = 40
 _NO_HANDLER = ("No query function registered", f"Invalid message type: {protocol.QUERY_TYPE}")
@@ -46,7 +47,7 @@ class GridChannel:
         return list(self.grid.get_node_ids())
 
     def send(self, node_ids: list[NodeId], query: protocol.Fields, timeout: float) -> None:
-        """Send the query to these nodes."""
+        """Send the query. It gets no short life: its answer may lie unread for a long round."""
         messages = [
             Message(
                 RecordDict({protocol.RECORD: ConfigRecord({**query})}),
@@ -91,8 +92,8 @@ class GridChannel:
 
 def _as_answer(reply: Message) -> Answer:
     if reply.has_error():
-        return describe_error(reply)
+        return Failure(describe_error(reply))
     record = reply.content.get(protocol.RECORD)
     if isinstance(record, ConfigRecord):
         return record
-    return f"the ConfigRecord {protocol.RECORD!r} is missing"
+    return Failure(f"the ConfigRecord {protocol.RECORD!r} is missing")

@@ -34,6 +34,9 @@ class GridProxy(Grid):
     def get_node_ids(self) -> Iterable[int]:
         return self._grid.get_node_ids()
 
+    def get_nodes(self) -> Iterable[Any]:
+        return self._grid.get_nodes()
+
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self._grid.push_messages(messages)
 
@@ -64,3 +67,7 @@ class GridView(GridProxy):
                 "or raise min_clients"
             )
         return list(self._node_ids)
+
+    def get_nodes(self) -> Iterable[Any]:
+        listed = set(self.get_node_ids())
+        return [node for node in super().get_nodes() if node.node_id in listed]

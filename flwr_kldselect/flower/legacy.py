@@ -1,10 +1,10 @@
 """The strategy for Flower's legacy API."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from types import MappingProxyType
-from typing import TypeVar, Unpack
+from typing import TypeVar
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
 from flwr.server.client_manager import ClientManager, SimpleClientManager
@@ -12,71 +12,39 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg, Strategy
 
 from flwr_kldselect import protocol
-from flwr_kldselect.checks import brief, check_real
-from flwr_kldselect.flower import compatibility, inner
-from flwr_kldselect.flower.aggregation import GuardedAggregation
+from flwr_kldselect.checks import brief
+from flwr_kldselect.flower import metrics as gaps
 from flwr_kldselect.flower.arrays import NUMPY_STYPE, check_model
+from flwr_kldselect.flower.layouts import Layout, LayoutVote
+from flwr_kldselect.flower.plugin import Plugin
 from flwr_kldselect.flower.proxy_channel import ProxyChannel
-from flwr_kldselect.flower.replies import LayoutVote, check_weight
-from flwr_kldselect.log import logger, one_line
-from flwr_kldselect.selection.request import Selector
-from flwr_kldselect.server.channel import NodeId
-from flwr_kldselect.server.coordinator import Coordinator, Update
-from flwr_kldselect.server.options import ServerKeywords, ServerOptions
-from flwr_kldselect.server.report import RoundReport, as_metrics
+from flwr_kldselect.flower.replies import check_weight
+from flwr_kldselect.flower.wrapped import Wrapped
+from flwr_kldselect.log import one_line
+from flwr_kldselect.server.coordinator import Coordinator
+from flwr_kldselect.server.outcome import Failure, NodeId, Update
+from flwr_kldselect.server.report import as_metrics
 
 _Res = TypeVar("_Res", FitRes, EvaluateRes)
+_Metrics = dict[str, Scalar]
+_Weighted = list[tuple[int, _Metrics]]
 
 
-class KLDSelect(Strategy):
+class KLDSelect(Plugin[Strategy], Strategy):
     """``flwr_kldselect.KLDSelect`` for the strategies of ``flwr.server.strategy``.
 
     It takes the same keywords. The pre-round uses ``get_properties``, and each
     client's quota is in its ``FitIns.config``.
     """
 
-    def __init__(
-        self,
-        strategy: Strategy | None = None,
-        *,
-        max_clients: int = ServerOptions.max_clients,
-        kld_threshold: float = ServerOptions.kld_threshold,
-        selector: str | Selector = ServerOptions.selector,
-        **options: Unpack[ServerKeywords],
-    ) -> None:
-        self.strategy = FedAvg() if strategy is None else strategy
-        if not isinstance(self.strategy, Strategy):
-            raise TypeError(
-                f"strategy must be an instance from flwr.server.strategy, got {brief(strategy)}"
-            )
-        settings = ServerOptions.from_keywords(
-            max_clients=max_clients, kld_threshold=kld_threshold, selector=selector, **options
-        )
-        compatibility.reconcile(self.strategy, settings)
-        self._channel = ProxyChannel()
-        self._coordinator = Coordinator(settings, self._channel)
-        self._guarded = GuardedAggregation(self.strategy)
-        self._fit_vote, self._evaluate_vote = LayoutVote(), LayoutVote()
-        self._sent = Parameters([], NUMPY_STYPE)
-        self._trainers: list[NodeId] = []
-        self._evaluators: list[NodeId] = []
-
-    def __repr__(self) -> str:
-        """Return the main settings."""
-        return f"KLDSelect({self.strategy!r}, {self._coordinator.describe_settings()})"
-
-    @property
-    def plans(self) -> Mapping[int, RoundReport]:
-        """Return the latest rounds' plans and outcomes, by round."""
-        return MappingProxyType(self._coordinator.reports)
+    _sent: dict[NodeId, Parameters]
+    _evaluators: list[NodeId]
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Pass through to the wrapped strategy."""
         return self.strategy.initialize_parameters(client_manager)
 
-    def evaluate(
-        self, server_round: int, parameters: Parameters
-    ) -> tuple[float, dict[str, Scalar]] | None:
+    def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, _Metrics] | None:
         """Pass through to the wrapped strategy."""
         return self.strategy.evaluate(server_round, parameters)
 
@@ -84,19 +52,11 @@ class KLDSelect(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Plan the round, and give each member its own config with its quota."""
-        if self._coordinator.has_open_round:
-            logger.warning(
-                "KLDSelect: the last round was never aggregated, as when SecAgg+ loses too many "
-                "clients, and Flower does not say which failed. A higher min_clients helps"
-            )
-        self._channel.manager = client_manager
-        quotas = self._coordinator.open_round(server_round)
-        self._trainers = list(quotas)
-        if not quotas:
+        self._channel.manager, self._sent = client_manager, {}
+        if not (quotas := self._coordinator.plan(server_round)):
             return []
-        self._sent = parameters
         proxies = [self._channel.proxies[node_id] for node_id in quotas]
-        with inner.training_all(self.strategy, len(proxies)):
+        with self._wrapped.training_all(len(proxies)):
             drafts = self.strategy.configure_fit(server_round, parameters, _ManagerView(proxies))
         if not drafts:
             return []
@@ -106,6 +66,7 @@ class KLDSelect(Strategy):
             ins = by_cid.get(proxy.cid, drafts[0][1])
             config = {**ins.config, **protocol.as_scalars(protocol.encode_quota(quota))}
             instructions.append((proxy, FitIns(ins.parameters, config)))
+            self._sent[proxy.cid] = ins.parameters
         return instructions
 
     def aggregate_fit(
@@ -113,39 +74,43 @@ class KLDSelect(Strategy):
         server_round: int,
         results: list[tuple[ClientProxy, FitRes]],
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
-    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+    ) -> tuple[Parameters | None, _Metrics]:
         """Aggregate the usable results, each weighted by at most its quota."""
+        wrapped = self._wrapped
         by_cid: dict[NodeId, tuple[ClientProxy, FitRes]] = {p.cid: (p, res) for p, res in results}
-        updates, layouts, causes = {}, {}, _missing(self._trainers, by_cid, failures)
-        for cid in filter(by_cid.__contains__, self._trainers):
+        updates: dict[NodeId, Update] = {}
+        layouts: dict[NodeId, Layout] = {}
+        failed = _missing(list(self._sent), by_cid, failures)
+        for cid in filter(by_cid.__contains__, self._sent):
             res = by_cid[cid][1]
             try:
                 updates[cid] = Update(check_weight("num_examples", res.num_examples, is_train=True))
-                layouts[cid] = self._layout(res)
+                layouts[cid] = _layout(res, self._sent[cid], wrapped)
             except ValueError as error:
-                causes[cid] = str(error)
-        causes.update(self._fit_vote.outvoted(layouts))
-        weights, report = self._coordinator.close_round(updates, causes)
-        usable = [
-            (by_cid[cid][0], replace(by_cid[cid][1], num_examples=int(weight)))
-            for cid, weight in weights.items()
-        ]
-        refused = [pair for cid, pair in by_cid.items() if cid not in weights]
-        aggregate = partial(
-            self.strategy.aggregate_fit, server_round, usable, [*failures, *refused]
-        )
-        parameters, metrics = self._guarded(len(usable), aggregate) or (None, {})
-        return parameters, {**metrics, **as_metrics(report)}
+                failed[cid] = Failure(str(error))
+        failed |= self._vote.outvoted(layouts, guards_model=wrapped.is_plain)
+
+        def aggregate(weights: dict[NodeId, float]) -> tuple[Parameters | None, _Metrics]:
+            weighted = [
+                (by_cid[cid][0], replace(by_cid[cid][1], num_examples=int(weight)))
+                for cid, weight in weights.items()
+            ]
+            refused = [pair for cid, pair in by_cid.items() if cid not in weights]
+            with self._without_gaps("fit", weighted) as usable:
+                return self.strategy.aggregate_fit(server_round, usable, [*failures, *refused])
+
+        parameters, metrics = self._end_round({**updates, **failed}, aggregate) or (None, {})
+        return parameters, {**gaps.only_defined(metrics), **as_metrics(self._coordinator.latest)}
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        """Let the wrapped strategy sample among the healthy nodes, with no quotas."""
-        instructions: list[tuple[ClientProxy, EvaluateIns]] = []
-        if not inner.skips_evaluation(self.strategy):
+        """Let the wrapped strategy sample among the nodes that answer, with no quotas."""
+        wrapped, instructions = self._wrapped, []
+        if wrapped.evaluates:
             unfit = self._coordinator.unfit_for_evaluation()
             proxies = [p for cid, p in client_manager.all().copy().items() if cid not in unfit]
-            with inner.evaluating_among(self.strategy, len(proxies)):
+            with wrapped.evaluating_among(len(proxies)):
                 if proxies:
                     view = _ManagerView(proxies)
                     instructions = self.strategy.configure_evaluate(server_round, parameters, view)
@@ -157,50 +122,91 @@ class KLDSelect(Strategy):
         server_round: int,
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
-    ) -> tuple[float | None, dict[str, Scalar]]:
-        """Aggregate the usable results."""
-        causes = _missing(self._evaluators, [proxy.cid for proxy, _ in results], failures)
-        layouts: dict[NodeId, frozenset[str]] = {}
+    ) -> tuple[float | None, _Metrics]:
+        """Aggregate the usable results, each metric over the nodes that have it."""
+        failed, passed = _missing(self._evaluators, {p.cid for p, _ in results}, failures), []
         for proxy, res in results:
             try:
-                check_real("the size of the loss", abs(res.loss))
                 if check_weight("num_examples", res.num_examples, is_train=False):
-                    layouts[proxy.cid] = frozenset(res.metrics)
+                    passed.append((proxy, res))
             except ValueError as error:
-                causes[proxy.cid] = str(error)
-        causes.update(self._evaluate_vote.outvoted(layouts))
-        self._coordinator.close_evaluation(self._evaluators, causes)
-        usable = [(p, res) for p, res in results if p.cid in layouts and p.cid not in causes]
-        if not usable:
+                failed[proxy.cid] = Failure(str(error))
+        self._end_evaluation(self._evaluators, failed)
+        if not passed:
             return None, {}
-        return self.strategy.aggregate_evaluate(server_round, usable, failures)
+        losses = [{"loss": res.loss} for _, res in passed]
+        keys = gaps.keys_with_gaps(losses)
+        self._note_undefined("evaluate", keys)
+        whole = gaps.filled(losses, [res.num_examples for _, res in passed], keys)
+        passed = [(p, replace(res, **own)) for (p, res), own in zip(passed, whole, strict=True)]
+        with self._without_gaps("evaluate", passed) as usable:
+            loss, metrics = self.strategy.aggregate_evaluate(server_round, usable, failures)
+        return loss if gaps.is_defined(loss) else None, gaps.only_defined(metrics)
 
-    def _layout(self, res: FitRes) -> frozenset[str]:
-        for key in compatibility.needed_metrics(self.strategy):
-            if key not in res.metrics:
-                raise ValueError(f"its metrics have no {key!r}")
-        has_fixed_shapes = compatibility.has_fixed_shapes(self.strategy)
-        if not has_fixed_shapes or (self._sent.tensors and self._sent.tensor_type != NUMPY_STYPE):
-            return frozenset(res.metrics)  # the app's own encoding
-        update, sent = (
-            {str(i): t for i, t in enumerate(p.tensors)} for p in (res.parameters, self._sent)
-        )
-        must_move = compatibility.clips_updates(self.strategy)
-        _, layout = check_model(update, sent, has_fixed_shapes=True, must_move=must_move)
-        return frozenset({*layout, *res.metrics})
+    def _checked(self, strategy: Strategy | None) -> Strategy:
+        if not isinstance(strategy, Strategy | None):
+            raise TypeError(
+                f"strategy must be an instance from flwr.server.strategy, got {brief(strategy)}"
+            )
+        return FedAvg() if strategy is None else strategy
+
+    def _prepare(self) -> None:
+        self._channel = ProxyChannel()
+        self._coordinator = Coordinator(self._options, self._channel)
+        self._vote = LayoutVote()
+        self._sent = {}
+        self._evaluators = []
+
+    @contextmanager
+    def _without_gaps(
+        self, activity: str, results: list[tuple[ClientProxy, _Res]]
+    ) -> Iterator[list[tuple[ClientProxy, _Res]]]:
+        """Yield the results with no NaN. Here nodes may differ in their keys, as in Flower."""
+        nodes = [res.metrics for _, res in results]
+        keys = gaps.keys_with_gaps(nodes)
+        self._note_undefined(activity, keys)
+        whole = gaps.filled(nodes, [res.num_examples for _, res in results], keys)
+        wrapped, name = self._wrapped, f"{activity}_metrics_aggregation_fn"
+        aggregate_fn = wrapped.setting(name, None) if keys else None
+        with wrapped.overriding({name: partial(_tolerant, aggregate_fn)} if aggregate_fn else {}):
+            yield [
+                (proxy, replace(res, metrics={key: own[key] for key in res.metrics}))
+                for (proxy, res), own in zip(results, whole, strict=True)
+            ]
+
+
+def _tolerant(aggregate_fn: Callable[[_Weighted], _Metrics], given: _Weighted) -> _Metrics:
+    """Call the user's function, and if it needs every key on every node, fill the gaps."""
+    try:
+        return aggregate_fn(given)
+    except KeyError:
+        weights, nodes = zip(*given, strict=True)
+        whole = gaps.filled(nodes, weights, gaps.keys_with_gaps(nodes))
+        return aggregate_fn(list(zip(weights, whole, strict=True)))
+
+
+def _layout(res: FitRes, sent: Parameters, wrapped: Wrapped) -> Layout:
+    for key in wrapped.needed_metrics:
+        if key not in res.metrics:
+            raise ValueError(f"its metrics have no {key!r}")
+    if not wrapped.has_fixed_shapes or (sent.tensors and sent.tensor_type != NUMPY_STYPE):
+        return Layout()  # the app's own encoding
+    update, model = ({str(i): t for i, t in enumerate(p.tensors)} for p in (res.parameters, sent))
+    return check_model(update, model, wrapped)[1]
 
 
 def _missing(
-    asked: list[NodeId],
-    answered: Iterable[NodeId],
+    asked: Sequence[NodeId],
+    answered: Container[NodeId],
     failures: list[tuple[ClientProxy, _Res] | BaseException],
-) -> dict[NodeId, str]:
-    """Return a cause for each node without a result. Flower's errors name no node."""
+) -> dict[NodeId, Failure]:
+    """Return a failure for each node without a result. Flower's errors name no node."""
     errors = [f if isinstance(f, BaseException) else f[1].status.message for f in failures]
+    missing = [node_id for node_id in asked if node_id not in answered]
     cause = "no result" + (
         f"; the round's first error was {one_line(str(errors[0]))}" if errors else ""
     )
-    return dict.fromkeys(set(asked) - set(answered), cause)
+    return dict.fromkeys(missing, Failure(cause, is_silent=len(errors) < len(missing)))
 
 
 class _ManagerView(SimpleClientManager):

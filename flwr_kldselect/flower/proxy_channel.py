@@ -10,7 +10,8 @@ from flwr.server.client_proxy import ClientProxy
 
 from flwr_kldselect import protocol
 from flwr_kldselect.log import one_line
-from flwr_kldselect.server.channel import Answer, NodeId
+from flwr_kldselect.server.channel import Answer
+from flwr_kldselect.server.outcome import Failure, NodeId
 
 _NO_HISTOGRAM = "get_properties returned no histogram"
 _ADVICE = """
@@ -70,7 +71,7 @@ def _ask(
         ins = GetPropertiesIns(protocol.as_scalars(query))
         res = proxy.get_properties(ins, timeout=timeout, group_id=0)
     except Exception as error:  # noqa: BLE001 - a proxy raises whatever went wrong on the node
-        answer.set_result(one_line(f"{type(error).__name__}: {error}"))
+        answer.set_result(Failure(one_line(f"{type(error).__name__}: {error}")))
     else:
         is_answer = res.status.code == Code.OK and protocol.HISTOGRAM_KEYS & set(res.properties)
-        answer.set_result(res.properties if is_answer else _NO_HISTOGRAM)
+        answer.set_result(res.properties if is_answer else Failure(_NO_HISTOGRAM))

@@ -1,101 +1,116 @@
-"""The one door for train and evaluate replies."""
+"""The one door for the Message API's train and evaluate replies."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord, RecordDict
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_real
+from flwr_kldselect.flower import metrics as gaps
 from flwr_kldselect.flower.arrays import NUMPY_STYPE, DecodedArray, check_model
+from flwr_kldselect.flower.layouts import Layout, LayoutVote
+from flwr_kldselect.flower.wrapped import Wrapped
 from flwr_kldselect.log import one_line
-from flwr_kldselect.server.channel import NodeId
+from flwr_kldselect.server.outcome import Failure, NodeId
 
 _Record = TypeVar("_Record", ArrayRecord, MetricRecord)
-
-
-@dataclass(frozen=True)
-class Expectations:
-    """What the wrapped strategy needs of a reply.
-
-    ``model`` is what was sent, in NPY format by name, and None in evaluation.
-    """
-
-    weight_key: str
-    model: Mapping[str, bytes] | None = None
-    has_fixed_shapes: bool = True
-    must_move: bool = False
-    takes_views: bool = False
-    metric_keys: tuple[str, ...] = ()
+# The arrays of a message in NPY format, by the record's name and their own.
+_Models = Mapping[str, Mapping[str, bytes]]
 
 
 @dataclass(frozen=True)
 class UsableReply:
-    """A reply that passed. Only replies of one ``layout`` can be aggregated together."""
+    """A reply that passed. ``metrics`` is its record that has the weight."""
 
     message: Message
     metrics: MetricRecord
     weight: float
     histogram: protocol.Histogram | None
-    layout: frozenset[str]
-
-
-class LayoutVote:
-    """Flower ends the run if replies differ in their keys, so the minority yields."""
-
-    def __init__(self) -> None:
-        self._usual: frozenset[str] = frozenset()
-
-    def outvoted(self, layouts: Mapping[NodeId, frozenset[str]]) -> dict[NodeId, str]:
-        """Return the nodes in the minority, each with the cause. A tie keeps the last winner."""
-        votes, last = Counter(layouts.values()), self._usual
-        self._usual = max(votes, key=lambda layout: (votes[layout], layout == last), default=last)
-        return {
-            node_id: f"its reply differs from the other nodes' in {brief(sorted(odd), 200)}"
-            for node_id, layout in layouts.items()
-            if (odd := layout ^ self._usual)
-        }
+    layout: Layout
 
 
 class ReplyScreen:
-    """Lets through only replies that can be aggregated together."""
+    """Lets through only replies to the latest messages that can be aggregated together."""
 
-    def __init__(self) -> None:
-        self._sent: dict[NodeId, Metadata] = {}
-        self._expectations = Expectations("")
+    def __init__(self, *, is_train: bool) -> None:
+        self._is_train = is_train
+        self._sent: dict[NodeId, tuple[Metadata, _Models]] = {}
         self._vote = LayoutVote()
 
-    def expect(self, messages: Iterable[Message], expectations: Expectations) -> None:
+    def expect(self, messages: Iterable[Message]) -> None:
         """Note the messages of an exchange. They get their ids when they are pushed."""
-        self._sent = {message.metadata.dst_node_id: message.metadata for message in messages}
-        self._expectations = expectations
+        self._sent = {}
+        models: dict[int, dict[str, bytes]] = {}  # most messages share their arrays
+        for message in messages:
+            records = _records(message.content, ArrayRecord) if self._is_train else {}
+            for record in records.values():
+                if id(record) not in models:
+                    models[id(record)] = {key: array.data for key, array in record.items()}
+            own = {name: models[id(record)] for name, record in records.items()}
+            self._sent[message.metadata.dst_node_id] = message.metadata, own
 
     def screen(
-        self, replies: Iterable[Message]
-    ) -> tuple[dict[NodeId, UsableReply], dict[NodeId, str]]:
-        """Return the usable replies in the messages' order, and each other node's fault."""
+        self, replies: Iterable[Message], wrapped: Wrapped
+    ) -> tuple[dict[NodeId, UsableReply], dict[NodeId, Failure]]:
+        """Return the usable replies in the messages' order, and each other node's failure."""
         received = self._match(replies)
-        usable, causes = {}, {}
-        for node_id in self._sent:
+        usable, failures = {}, {}
+        for node_id, (_, sent) in self._sent.items():
+            if node_id not in received:
+                failures[node_id] = Failure("no reply before the timeout", is_silent=True)
+                continue
             try:
-                usable[node_id] = _check(received.get(node_id), self._expectations)
+                usable[node_id] = _check(received[node_id], sent, wrapped, is_train=self._is_train)
             except ValueError as error:
-                causes[node_id] = str(error)
-
-        causes.update(self._vote.outvoted({n: reply.layout for n, reply in usable.items()}))
-        return {n: reply for n, reply in usable.items() if n not in causes}, causes
+                failures[node_id] = Failure(str(error))
+        layouts = {node_id: reply.layout for node_id, reply in usable.items()}
+        failures |= self._vote.outvoted(layouts, guards_model=wrapped.is_plain)
+        return {n: reply for n, reply in usable.items() if n not in failures}, failures
 
     def _match(self, replies: Iterable[Message]) -> dict[NodeId, Message]:
-        by_message_id = {m.message_id: n for n, m in self._sent.items() if m.message_id}
+        by_message_id = {m.message_id: n for n, (m, _) in self._sent.items() if m.message_id}
         received: dict[NodeId, Message] = {}
         for reply in replies:
-            # The SuperLink's own errors do not have the node as their source.
-            asked = reply.metadata.reply_to_message_id
-            received.setdefault(by_message_id.get(asked, reply.metadata.src_node_id), reply)
+            # By id: a reply may be stale, and the SuperLink's own errors have no node as source.
+            node_id = by_message_id.get(reply.metadata.reply_to_message_id)
+            source = reply.metadata.src_node_id
+            if node_id is None and source in self._sent and not self._sent[source][0].message_id:
+                node_id = source  # the caller sent a copy, whose id is unknown here
+            if node_id is not None:
+                received.setdefault(node_id, reply)
         return received
+
+
+def fill_gaps(
+    replies: Sequence[UsableReply],
+    weight_key: str,
+    aggregate_fn: Callable[..., MetricRecord] | None,
+) -> tuple[list[str], dict[str, Any]]:
+    """Give all replies the same metrics. Return the keys that had gaps, and corrections.
+
+    A filled gap does not change a weighted mean. A function of the user's may sum instead,
+    so it is also asked for each such key, on the nodes that really have it.
+    """
+    contents = [reply.message.content for reply in replies]
+    weights = [reply.weight for reply in replies]
+    given, found = [], []
+    for name in _records(contents[0], MetricRecord):
+        records = [_records(content, MetricRecord)[name] for content in contents]
+        if keys := gaps.keys_with_gaps(records):
+            given.append(([dict(record) for record in records], keys))
+            found += keys
+            for record, whole in zip(records, gaps.filled(records, weights, keys), strict=True):
+                record.update(whole)
+    corrections: dict[str, Any] = {}
+    if aggregate_fn is not None and aggregate_fn is not aggregate_metricrecords:
+        for nodes, keys in given:
+            corrections |= gaps.among_holders(
+                nodes, keys, lambda places: aggregate_fn([contents[i] for i in places], weight_key)
+            )
+    return found, corrections
 
 
 def describe_error(reply: Message) -> str:
@@ -111,56 +126,59 @@ def check_weight(name: str, value: object, *, is_train: bool) -> float:
     return int(weight) if weight.is_integer() else weight
 
 
-def _check(reply: Message | None, expected: Expectations) -> UsableReply:
-    if reply is None:
-        raise ValueError("no reply before the timeout")
+def _check(reply: Message, sent: _Models, wrapped: Wrapped, *, is_train: bool) -> UsableReply:
     if reply.has_error():
         raise ValueError(describe_error(reply))
-    content, is_train = reply.content, expected.model is not None
-    name, metrics = _only(content, MetricRecord)
-    for key in (expected.weight_key, *expected.metric_keys):
+    content, weight_key = reply.content, wrapped.weight_key
+    # A strategy of the user's own may take further records.
+    records = _at_least_one(content, MetricRecord, is_single=is_train and wrapped.is_plain)
+    metrics = next((r for r in records.values() if weight_key in r), MetricRecord())
+    needed = wrapped.needed_metrics if is_train else ()
+    for key in (weight_key, *needed):
         if key not in metrics:
             raise ValueError(f"its MetricRecord has no {key!r}")
-    weight = check_weight(expected.weight_key, metrics[expected.weight_key], is_train=is_train)
-    for key in expected.metric_keys:
+    weight = check_weight(weight_key, metrics[weight_key], is_train=is_train)
+    for key in needed:
         check_real(key, metrics[key])
-    layout = {f"MetricRecord {name}"}
-    for key, value in metrics.items():
-        layout.add(f"{key}[{len(value)}]" if isinstance(value, list) else key)
-        # In training, a NaN metric is no reason to lose a good update.
-        if not is_train and isinstance(value, float) and not math.isfinite(value):
-            raise ValueError(f"its metric {brief(key)} is {value}")
-
-    histogram = None
+    layout, histogram = Layout(frozenset(f"MetricRecord {name}" for name in records)), None
     if is_train:
-        layout |= _check_arrays(content, expected)
+        for name, arrays in _at_least_one(content, ArrayRecord, is_single=wrapped.is_plain).items():
+            model = sent.get(name, next(iter(sent.values()), {}))
+            content[name], own = _checked_arrays(name, arrays, model, wrapped)
+            layout |= own
         if isinstance(record := content.get(protocol.RECORD), ConfigRecord):
             histogram = protocol.decode_histogram(record)
             del content[protocol.RECORD]
-    return UsableReply(reply, metrics, weight, histogram, frozenset(layout))
+    return UsableReply(reply, metrics, weight, histogram, layout)
 
 
-def _check_arrays(content: RecordDict, expected: Expectations) -> set[str]:
-    name, arrays = _only(content, ArrayRecord)
+def _checked_arrays(
+    name: str, arrays: ArrayRecord, sent: Mapping[str, bytes], wrapped: Wrapped
+) -> tuple[ArrayRecord, Layout]:
+    traits = frozenset({f"ArrayRecord {name}"})
     for key, array in arrays.items():
         if array.stype != NUMPY_STYPE:
-            raise ValueError(f"array {brief(key)} has the serialisation {brief(array.stype)}")
-    update = {key: array.data for key, array in arrays.items()}
-    views, layout = check_model(
-        update,
-        expected.model or {},
-        has_fixed_shapes=expected.has_fixed_shapes,
-        must_move=expected.must_move,
-    )
-    checked = content[name] = ArrayRecord()
+            if wrapped.is_plain:
+                raise ValueError(f"array {brief(key)} has the serialisation {brief(array.stype)}")
+            return arrays, Layout(traits | {f"{name} as {array.stype}"})  # the app's own encoding
+    views, layout = check_model({key: array.data for key, array in arrays.items()}, sent, wrapped)
+    checked = ArrayRecord()
     for key, view in views.items():
-        checked[key] = DecodedArray(arrays[key], view) if expected.takes_views else arrays[key]
-    return {f"ArrayRecord {name}", *layout}
+        checked[key] = (
+            DecodedArray(arrays[key], view) if wrapped.only_reads_updates else arrays[key]
+        )
+    return checked, layout | Layout(traits)
 
 
-def _only(content: RecordDict, kind: type[_Record]) -> tuple[str, _Record]:
-    # RecordDict's views by type are rebuilt on every access, and slow.
-    found = [(name, record) for name, record in content.items() if isinstance(record, kind)]
-    if len(found) != 1:
+def _at_least_one(
+    content: RecordDict, kind: type[_Record], *, is_single: bool
+) -> dict[str, _Record]:
+    found = _records(content, kind)
+    if not found or (is_single and len(found) > 1):
         raise ValueError(f"expected one {kind.__name__}, found {len(found)}")
-    return found[0]
+    return found
+
+
+def _records(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
+    # RecordDict's views by type are rebuilt on every access, and slow.
+    return {name: record for name, record in content.items() if isinstance(record, kind)}

@@ -1,38 +1,34 @@
-"""The strategy for Flower's Message API."""
+"""The strategy for Flower's Message API: its loop, which can be resumed."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from types import MappingProxyType
-from typing import Unpack
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, Result, Strategy
+from flwr.serverapp.strategy import Result
 
-from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief
-from flwr_kldselect.flower import checkpoint as checkpoints
-from flwr_kldselect.flower import compatibility, inner
-from flwr_kldselect.flower.aggregation import GuardedAggregation
 from flwr_kldselect.flower.grid_channel import GridChannel
-from flwr_kldselect.flower.grids import GridView
-from flwr_kldselect.flower.replies import Expectations, ReplyScreen
+from flwr_kldselect.flower.progress import Configs, Progress
+from flwr_kldselect.flower.steps import Steps
 from flwr_kldselect.log import logger
-from flwr_kldselect.selection.request import Selector
-from flwr_kldselect.server.channel import NodeId
-from flwr_kldselect.server.coordinator import Coordinator, Update
-from flwr_kldselect.server.gathering import FederationError
-from flwr_kldselect.server.options import ServerKeywords, ServerOptions
-from flwr_kldselect.server.report import RoundReport, as_metrics
+from flwr_kldselect.server import checkpoint as checkpoints
+from flwr_kldselect.server.census import FederationError
+from flwr_kldselect.server.coordinator import Coordinator
+from flwr_kldselect.server.report import RoundReport
 
-# A run that begins with so many rounds without an update is broken, not unlucky.
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+# A run that begins with so many failed rounds is broken, not unlucky.
 _MAX_IDLE_START = 10
 
 
-class KLDSelect(Strategy):
+class KLDSelect(Steps):
     """Choose each round's nodes, and their per-class quotas, so that labels balance.
 
     Before round 1 it asks every node for its label histogram. The wrapped strategy
@@ -66,109 +62,18 @@ client_budget, round_budget, min_quota, oversampling
     ----------
     M. Seol and T. Kim, "Performance Enhancement in Federated Learning by Reducing
     Class Imbalance of Non-IID Data", Sensors 23(3):1152, 2023.
+
+    Examples
+    --------
+    >>> from flwr.serverapp.strategy import FedAvg
+    >>> strategy = KLDSelect(FedAvg(), max_clients=4)
+    >>> result = strategy.start(grid, arrays, num_rounds=3)
+    >>> strategy.plans[3].status
+    'trained'
     """
 
-    def __init__(
-        self,
-        strategy: Strategy | None = None,
-        *,
-        max_clients: int = ServerOptions.max_clients,
-        kld_threshold: float = ServerOptions.kld_threshold,
-        selector: str | Selector = ServerOptions.selector,
-        **options: Unpack[ServerKeywords],
-    ) -> None:
-        self.strategy = FedAvg() if strategy is None else strategy
-        if not isinstance(self.strategy, Strategy):
-            raise TypeError(
-                "strategy must be an instance from flwr.serverapp.strategy, got "
-                f"{brief(strategy)}. For flwr.server.strategy, use flwr_kldselect.legacy"
-            )
-        self._options = ServerOptions.from_keywords(
-            max_clients=max_clients, kld_threshold=kld_threshold, selector=selector, **options
-        )
-        compatibility.reconcile(self.strategy, self._options)
-        self._weight_key: str = inner.setting(self.strategy, "weighted_by_key", "num-examples")
-        self._channel, self._coordinator = self._new_run()
-        self._train_screen, self._evaluate_screen = ReplyScreen(), ReplyScreen()
-        self._guarded = GuardedAggregation(self.strategy)
-        self._completed_rounds = 0
-        self._just_loaded: Path | None = None
-
-    @property
-    def plans(self) -> Mapping[int, RoundReport]:
-        """Return the latest rounds' plans and outcomes, by round."""
-        return MappingProxyType(self._coordinator.reports)
-
-    @property
-    def completed_rounds(self) -> int:
-        """Return the last round that was aggregated, here or before a checkpoint."""
-        return self._completed_rounds
-
-    def summary(self) -> None:
-        """Log the settings, then the wrapped strategy's."""
-        logger.info("\t├──> KLDSelect: %s", self._coordinator.describe_settings())
-        logger.info("\t├──> It replaces the train sampling of %s:", type(self.strategy).__name__)
-        self.strategy.summary()
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        """Plan the round, and return one message with its own quota for each member."""
-        self._channel.grid, self._just_loaded = grid, None
-        quotas = self._coordinator.open_round(server_round)
-        messages = self._train_messages(server_round, arrays, config, quotas) if quotas else []
-        expectations = Expectations(
-            self._weight_key,
-            model={key: array.data for key, array in arrays.items()},
-            must_move=compatibility.clips_updates(self.strategy),
-            has_fixed_shapes=compatibility.has_fixed_shapes(self.strategy),
-            takes_views=compatibility.only_reads_updates(self.strategy),
-            metric_keys=compatibility.needed_metrics(self.strategy),
-        )
-        self._train_screen.expect(messages, expectations)
-        return messages
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Aggregate the usable replies, each weighted by at most its quota."""
-        passed, causes = self._train_screen.screen(replies)
-        updates = {n: Update(reply.weight, reply.histogram) for n, reply in passed.items()}
-        weights, report = self._coordinator.close_round(updates, causes)
-        for node_id, weight in weights.items():
-            passed[node_id].metrics[self._weight_key] = weight
-        usable = [passed[node_id].message for node_id in weights]
-
-        aggregate = partial(self.strategy.aggregate_train, server_round, usable)
-        arrays, metrics = self._guarded(len(usable), aggregate) or (None, None)
-        self._completed_rounds = server_round
-        return arrays, MetricRecord({**(metrics or {}), **as_metrics(report)})
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        """Let the wrapped strategy sample among the healthy nodes, with no quotas."""
-        messages: list[Message] = []
-        if not inner.skips_evaluation(self.strategy):
-            unfit = self._coordinator.unfit_for_evaluation()
-            node_ids = [node_id for node_id in grid.get_node_ids() if node_id not in unfit]
-            with inner.evaluating_among(self.strategy, len(node_ids)):
-                if node_ids:
-                    view = GridView(grid, node_ids)
-                    messages += self.strategy.configure_evaluate(
-                        server_round, arrays, ConfigRecord(dict(config)), view
-                    )
-        self._evaluate_screen.expect(messages, Expectations(self._weight_key))
-        return messages
-
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        """Aggregate the usable replies."""
-        passed, causes = self._evaluate_screen.screen(replies)
-        self._coordinator.close_evaluation([*passed, *causes], causes)
-        usable = [reply.message for reply in passed.values() if reply.weight]
-        return self.strategy.aggregate_evaluate(server_round, usable) if usable else None
+    # The checkpoint that this object has locked, which its own callbacks may write too.
+    _held: Path | None = None
 
     def start(
         self,
@@ -178,144 +83,171 @@ client_budget, round_budget, min_quota, oversampling
         timeout: float = 3600,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        evaluate_fn: EvaluateFn | None = None,
         *,
         checkpoint: str | PathLike[str] | None = None,
+        on_round: Callable[[RoundReport], bool | None] | None = None,
     ) -> Result:
         """Run up to round ``num_rounds``, with the arguments of ``Strategy.start``.
 
-        ``timeout`` also caps the waits of the pre-round. With ``checkpoint``, the run
-        is saved to that file after every round, and resumes from it if it exists.
+        ``timeout`` also caps the waits of the pre-round, and the life of each message.
+
+        Parameters
+        ----------
+        checkpoint : path, optional
+            The run is saved to this file after every round, and resumes from it if it exists.
+        on_round : callable, optional
+            Gets each round's ``RoundReport`` after evaluation. If it returns True, the
+            checkpoint is saved and the run ends.
+
+        Raises
+        ------
+        FederationError
+            If there are too few nodes, or no round trains the model.
+        CheckpointError
+            If the checkpoint is damaged, in use, another run's, or cannot be written.
         """
+        if not (on_round is None or callable(on_round)):
+            raise TypeError(f"on_round must be a function of a RoundReport, got {brief(on_round)}")
         # Flower's own loop always begins at round 1, so it cannot resume.
         logger.info("Starting KLDSelect strategy for %d rounds:", num_rounds)
         self.summary()
-        path = None if checkpoint is None else Path(checkpoint).expanduser()
-        source = path if path is not None and path.exists() else self._just_loaded
-        self._just_loaded = None
-        if source is not None:
-            result = self._load(source, initial_arrays)
-        else:
-            self._channel, self._coordinator = self._new_run()
-            self._completed_rounds = 0
-            result = Result(arrays=initial_arrays)
-            _note(
-                result.evaluate_metrics_serverapp, 0, evaluate_fn and evaluate_fn(0, initial_arrays)
-            )
-        if self._completed_rounds > num_rounds:
-            logger.warning("KLDSelect: the checkpoint is already past num_rounds=%d", num_rounds)
-        has_trained = self._completed_rounds > 0
-        self._coordinator.census.timeout = math.inf if timeout is None else timeout
-
-        def exchange(messages: list[Message]) -> Iterable[Message]:
-            return grid.send_and_receive(messages, timeout=timeout) if messages else []
-
-        for number in range(self._completed_rounds + 1, num_rounds + 1):
-            logger.info("")
-            logger.info("[ROUND %d/%d]", number, num_rounds)
-            config = train_config or ConfigRecord()
-            replies = exchange(self.configure_train(number, result.arrays, config, grid))
-            arrays, metrics = self.aggregate_train(number, replies)
-            result.arrays = result.arrays if arrays is None else arrays
-            _note(result.train_metrics_clientapp, number, metrics)
-            has_trained |= number in self.plans and bool(self.plans[number].replied)
-            if not has_trained and number == min(num_rounds, _MAX_IDLE_START):
-                cause = self._coordinator.last_failure or "see the warnings above"
-                raise FederationError(f"no usable update came up to round {number}: {cause}")
-
-            config = evaluate_config or ConfigRecord()
-            replies = exchange(self.configure_evaluate(number, result.arrays, config, grid))
-            _note(
-                result.evaluate_metrics_clientapp, number, self.aggregate_evaluate(number, replies)
-            )
-            _note(
-                result.evaluate_metrics_serverapp,
-                number,
-                evaluate_fn and evaluate_fn(number, result.arrays),
-            )
-            # So that a broken app, once mended, starts over with all its rounds.
-            if path is not None and has_trained:
-                self._save(path, result)
-        return result
+        began, configs = time.monotonic(), Configs(train_config, evaluate_config)
+        path = None if checkpoint is None else _resolved(checkpoint)
+        with self._holding(path):
+            source = path if path is not None and path.exists() else self._just_loaded
+            if source is None:
+                self._prepare()
+                progress = Progress(initial_arrays)
+                first = evaluate_fn(0, initial_arrays) if evaluate_fn else None
+                progress.note("evaluate_metrics_serverapp", 0, first)
+            else:
+                progress = self._load(source, initial_arrays, configs)
+            if self._completed_rounds > num_rounds:
+                logger.warning("KLDSelect: the checkpoint is past num_rounds=%d", num_rounds)
+            self._timeout = timeout
+            self._coordinator.census.timeout = math.inf if timeout is None else timeout
+            for number in range(self._completed_rounds + 1, num_rounds + 1):
+                report = self._play(number, num_rounds, grid, progress, configs, evaluate_fn)
+                # Only True: a callback such as a file's write returns a number.
+                is_over = on_round is not None and _is_true(on_round(report))
+                # An app that is broken from the start, once mended, begins with all its rounds.
+                if path is not None and (progress.has_trained or is_over):
+                    self._save(path, progress, configs)
+                if is_over:
+                    logger.info("KLDSelect: on_round ends the run after round %d", number)
+                    break
+        progress.log_summary(self._coordinator.journal.tally, time.monotonic() - began)
+        return progress.result
 
     def save_checkpoint(self, path: str | PathLike[str], arrays: ArrayRecord) -> None:
         """Save the strategy's state with the model, between two rounds of your own loop."""
-        self._save(Path(path).expanduser(), Result(arrays=arrays))
+        progress = Progress(arrays, has_trained=self._coordinator.journal.tally["trained"] > 0)
+        with self._holding(target := _resolved(path)):
+            self._save(target, progress, Configs(None, None))
 
     def load_checkpoint(self, path: str | PathLike[str]) -> ArrayRecord:
         """Restore the state and return the model, for your own loop to go on with.
 
         If ``start`` is called instead, it resumes from this file, model included.
         """
-        source = Path(path).expanduser().absolute()
-        arrays = self._load(source, None).arrays
+        source = _resolved(path)
+        arrays = self._load(source, ArrayRecord(), Configs(None, None)).result.arrays
         self._just_loaded = source
         return arrays
 
-    def _new_run(self) -> tuple[GridChannel, Coordinator]:
-        channel = GridChannel()
-        return channel, Coordinator(self._options, channel)
-
-    def _save(self, path: Path, result: Result) -> None:
-        progress = checkpoints.Progress(self._completed_rounds, result)
-        checkpoints.save(path, self._coordinator, self.strategy, progress)
-
-    def _load(self, path: Path, like: ArrayRecord | None) -> Result:
-        channel, coordinator = self._new_run()
-        progress = checkpoints.load(path, coordinator, self.strategy, like)
-        self._channel, self._coordinator = channel, coordinator
-        self._completed_rounds = progress.completed_rounds
-        logger.info("KLDSelect: resuming after round %d from %s", progress.completed_rounds, path)
-        return progress.result
-
-    def _train_messages(
+    def _play(
         self,
-        server_round: int,
-        arrays: ArrayRecord,
-        config: ConfigRecord,
-        quotas: Mapping[NodeId, protocol.Quota],
-    ) -> list[Message]:
-        view = GridView(self._channel.grid, [int(node_id) for node_id in quotas])
-        with inner.training_all(self.strategy, len(quotas)):
-            drafts = list(
-                self.strategy.configure_train(
-                    server_round, arrays, ConfigRecord(dict(config)), view
+        number: int,
+        num_rounds: int,
+        grid: Grid,
+        progress: Progress,
+        configs: Configs,
+        evaluate_fn: EvaluateFn | None,
+    ) -> RoundReport:
+        """Train and evaluate for one round, and return its report."""
+
+        def exchange(messages: list[Message]) -> Iterable[Message]:
+            return grid.send_and_receive(messages, timeout=self._timeout) if messages else []
+
+        logger.info("")
+        logger.info("[ROUND %d/%d]", number, num_rounds)
+        began, result, journal = time.monotonic(), progress.result, self._coordinator.journal
+        replies = exchange(self.configure_train(number, result.arrays, configs.train, grid))
+        arrays, metrics = self.aggregate_train(number, replies)
+        if arrays is not None:
+            result.arrays, progress.has_trained = arrays, True
+        trained = progress.note("train_metrics_clientapp", number, metrics)
+        is_broken = number >= _MAX_IDLE_START and not journal.tally["trained"]
+        if is_broken or (number == num_rounds and not progress.has_trained):
+            cause = journal.last_failure or "the wrapped strategy returned no model"
+            raise FederationError(f"nothing has trained the model up to round {number}: {cause}")
+
+        replies = exchange(self.configure_evaluate(number, result.arrays, configs.evaluate, grid))
+        metrics = self.aggregate_evaluate(number, replies)
+        evaluated = progress.note("evaluate_metrics_clientapp", number, metrics)
+        metrics = evaluate_fn(number, result.arrays) if evaluate_fn else None
+        report = replace(
+            self._coordinator.latest,
+            train_metrics=trained,
+            evaluate_metrics=evaluated,
+            server_metrics=progress.note("evaluate_metrics_serverapp", number, metrics),
+            seconds=time.monotonic() - began,
+        )
+        journal.keep(report)
+        return report
+
+    @contextmanager
+    def _holding(self, path: Path | None) -> Iterator[None]:
+        held = self._held
+        if path is None or path == held:
+            yield
+            return
+        with checkpoints.claimed(path):
+            self._held = path
+            try:
+                yield
+            finally:
+                self._held = held
+
+    def _identity(self) -> dict[str, object]:
+        return {**self._options.identity(), "strategy": self._wrapped.classes}
+
+    def _save(self, path: Path, progress: Progress, configs: Configs) -> None:
+        snapshots = {
+            **progress.snapshots(),
+            "configs": configs.snapshot(),
+            **self._coordinator.snapshots(),
+            **self._wrapped.snapshots(),
+        }
+        checkpoint = checkpoints.Checkpoint(self._completed_rounds, self._identity(), snapshots)
+        checkpoints.save(path, checkpoint)
+
+    def _load(self, path: Path, initial: ArrayRecord, configs: Configs) -> Progress:
+        """Restore a run, or on any error leave everything as it is."""
+        wrapped, progress, channel = self._wrapped, Progress(ArrayRecord()), GridChannel()
+        coordinator = Coordinator(self._options, channel)
+        with checkpoints.opened(path, self._identity()) as saved:
+            progress.restore(saved.snapshots)
+            coordinator.restore(saved.snapshots)
+            if initial and (odd := progress.mismatch(initial, by_shape=wrapped.has_fixed_shapes)):
+                raise checkpoints.CheckpointError(
+                    "{} is for another model: array {!r} is {} there, and {} in this run".format(
+                        path, *odd
+                    )
                 )
-            )
-        if not drafts:
-            raise RuntimeError(
-                f"{type(self.strategy).__name__}.configure_train returned no message for "
-                f"a cohort of {len(quotas)}"
-            )
-        by_node: dict[NodeId, Message] = {d.metadata.dst_node_id: d for d in drafts}
-        config_key = inner.setting(self.strategy, "configrecord_key", "config")
-        return [
-            _with_quota(by_node.get(node_id, drafts[0]), int(node_id), config_key, quota)
-            for node_id, quota in quotas.items()
-        ]
+            configs.restore(saved.snapshots["configs"])
+            wrapped.restore(saved.snapshots)
+        self._prepare()
+        self._channel, self._coordinator = channel, coordinator
+        self._completed_rounds = saved.completed_rounds
+        logger.info("KLDSelect: resuming after round %d from %s", saved.completed_rounds, path)
+        return progress
 
 
-def _with_quota(draft: Message, node_id: int, config_key: str, quota: protocol.Quota) -> Message:
-    # A strategy's messages share one RecordDict. The arrays may stay shared.
-    content = RecordDict(dict(draft.content))
-    config = content.get(config_key)
-    given = dict(config) if isinstance(config, ConfigRecord) else {}
-    content[config_key] = ConfigRecord({**given, **protocol.encode_quota(quota)})
-    metadata = draft.metadata
-    return Message(
-        content,
-        dst_node_id=node_id,
-        message_type=metadata.message_type,
-        ttl=metadata.ttl,
-        group_id=metadata.group_id,
-    )
+def _resolved(path: str | PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()
 
 
-def _note(
-    history: dict[int, MetricRecord], server_round: int, metrics: MetricRecord | None
-) -> None:
-    if metrics is not None:
-        history[server_round] = metrics
-        own = {k: v for k, v in metrics.items() if not k.startswith("kldselect-")}
-        if own:
-            logger.info("\t└──> Metrics: %s", own)
+def _is_true(answer: object) -> bool:
+    return isinstance(answer, bool | np.bool_) and bool(answer)

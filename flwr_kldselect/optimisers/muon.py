@@ -1,15 +1,21 @@
 """The server optimiser of the recommended recipe."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from numpy.typing import NDArray
 
-from flwr_kldselect.checks import check_positive, check_real, check_whole, first_mismatch
+from flwr_kldselect.checks import (
+    check_positive,
+    check_real,
+    check_whole,
+    first_mismatch,
+    suggesting_keywords,
+)
 from flwr_kldselect.log import logger
 from flwr_kldselect.selection.counts import Floats
 
@@ -35,7 +41,9 @@ class ServerMuon(FedAvg):
         The share of the momentum that each round keeps, below 1.
     weight_decay : float (default: 0.5)
         Each step shrinks the weights by this times its learning rate.
-    **fedavg_options
+    fraction_train, fraction_evaluate, min_train_nodes, min_evaluate_nodes, \
+min_available_nodes, weighted_by_key, arrayrecord_key, configrecord_key, \
+train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         As for ``FedAvg``.
 
     References
@@ -44,6 +52,7 @@ class ServerMuon(FedAvg):
     S. Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
     """
 
+    @suggesting_keywords
     def __init__(
         self,
         *,
@@ -51,9 +60,29 @@ class ServerMuon(FedAvg):
         learning_rate: float = 0.1,
         momentum: float = 0.8,
         weight_decay: float = 0.5,
-        **fedavg_options: Any,
+        fraction_train: float = 1.0,
+        fraction_evaluate: float = 1.0,
+        min_train_nodes: int = 2,
+        min_evaluate_nodes: int = 2,
+        min_available_nodes: int = 2,
+        weighted_by_key: str = "num-examples",
+        arrayrecord_key: str = "arrays",
+        configrecord_key: str = "config",
+        train_metrics_aggr_fn: Callable[[list[RecordDict], str], MetricRecord] | None = None,
+        evaluate_metrics_aggr_fn: Callable[[list[RecordDict], str], MetricRecord] | None = None,
     ) -> None:
-        super().__init__(**fedavg_options)
+        super().__init__(
+            fraction_train=fraction_train,
+            fraction_evaluate=fraction_evaluate,
+            min_train_nodes=min_train_nodes,
+            min_evaluate_nodes=min_evaluate_nodes,
+            min_available_nodes=min_available_nodes,
+            weighted_by_key=weighted_by_key,
+            arrayrecord_key=arrayrecord_key,
+            configrecord_key=configrecord_key,
+            train_metrics_aggr_fn=train_metrics_aggr_fn,
+            evaluate_metrics_aggr_fn=evaluate_metrics_aggr_fn,
+        )
         self.num_rounds = check_whole("num_rounds", num_rounds, 1)
         self.learning_rate = check_positive("learning_rate", learning_rate)
         self.momentum = check_real("momentum", momentum, 0, 1)

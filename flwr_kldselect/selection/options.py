@@ -1,7 +1,8 @@
 """The settings of selection, validated once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,19 +26,6 @@ SELECTORS: dict[str, Selector] = {
 }
 
 
-class SelectionKeywords(TypedDict, total=False):
-    """The keywords that ``select`` and the strategies share, for type checkers."""
-
-    seed: int
-    min_clients: int
-    target: str | ArrayLike
-    min_keep: float
-    client_budget: int | None
-    round_budget: int | None
-    min_quota: int
-    oversampling: Oversampling | bool | None
-
-
 @dataclass(kw_only=True, eq=False)
 class SelectionOptions:
     """Holds the defaults. ``select`` documents the fields."""
@@ -55,15 +43,9 @@ class SelectionOptions:
     oversampling: Oversampling | bool | None = None
 
     @classmethod
-    def from_keywords(cls, **keywords: Any) -> Self:
-        """Return the options. A mistyped keyword is refused with the nearest valid one."""
-        names = [field.name for field in fields(cls)]
-        try:
-            for keyword in keywords:
-                check_choice("keyword", keyword, names)
-        except ValueError as error:
-            raise TypeError(str(error)) from None
-        return cls(**keywords)
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """Return the options among a function's ``locals()``, which must have them all."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
         self.max_clients = check_whole("max_clients", self.max_clients, 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flwr_kldselect.selection.counts import Ints, Table, row_sums
+from flwr_kldselect.selection.inputs import RoundInputs
 from flwr_kldselect.selection.options import SelectionOptions
 from flwr_kldselect.selection.planner import plan_round
 
@@ -53,7 +54,7 @@ def look_ahead(histograms: Table, options: SelectionOptions, num_rounds: int) ->
     unseen, total = histograms.astype(np.int64), int(sizes.sum())
     rounds, reached, seen, longest_wait, state = [], [], 0, 0, None
     for _ in range(num_rounds):
-        plan = plan_round(histograms, options, state)
+        plan = plan_round(RoundInputs(histograms, options.client_budget), options, state)
         state = plan.state
         fresh = np.minimum(plan.quotas, unseen[plan.clients])
         unseen[plan.clients] -= fresh

@@ -39,7 +39,7 @@ class Plan:
     absent_classes : tuple of int
         Classes that no candidate holds. They are left out of the target.
     state : SelectionState
-        Pass it to ``select`` to plan the next round.
+        The state if every client delivers. Pass it to ``select`` for the next round.
     """
 
     clients: Ints

@@ -1,11 +1,9 @@
 """The public door to selection: validate, ask the selector, check its answer."""
 
-from typing import Unpack
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flwr_kldselect.checks import brief, check_choice
+from flwr_kldselect.checks import brief, check_choice, suggesting_keywords
 from flwr_kldselect.selection.counts import (
     Floats,
     Ints,
@@ -15,8 +13,9 @@ from flwr_kldselect.selection.counts import (
     row_sums,
 )
 from flwr_kldselect.selection.divergence import kld
-from flwr_kldselect.selection.options import SelectionKeywords, SelectionOptions
-from flwr_kldselect.selection.oversampling import next_decay, raise_counts
+from flwr_kldselect.selection.inputs import RoundInputs
+from flwr_kldselect.selection.options import SelectionOptions
+from flwr_kldselect.selection.oversampling import Oversampling, next_decay, raise_counts
 from flwr_kldselect.selection.plan import STOP_REASONS, Plan
 from flwr_kldselect.selection.pool_cutter import PoolCutter
 from flwr_kldselect.selection.quota_math import cap_rows, cut_to, turn_sizes
@@ -28,6 +27,7 @@ class NoCandidatesError(ValueError):
     """No client has anything to give."""
 
 
+@suggesting_keywords
 def select(
     histograms: ArrayLike,
     max_clients: int = SelectionOptions.max_clients,
@@ -35,7 +35,14 @@ def select(
     selector: str | Selector = SelectionOptions.selector,
     *,
     state: SelectionState | None = None,
-    **options: Unpack[SelectionKeywords],
+    seed: int = SelectionOptions.seed,
+    min_clients: int = SelectionOptions.min_clients,
+    target: str | ArrayLike = SelectionOptions.target,
+    min_keep: float = SelectionOptions.min_keep,
+    client_budget: int | None = None,
+    round_budget: int | None = None,
+    min_quota: int = SelectionOptions.min_quota,
+    oversampling: Oversampling | bool | None = None,
 ) -> Plan:
     """Choose one round's clients and their per-class sample quotas.
 
@@ -84,21 +91,28 @@ def select(
     ----------
     M. Seol and T. Kim, "Performance Enhancement in Federated Learning by Reducing
     Class Imbalance of Non-IID Data", Sensors 23(3):1152, 2023.
+
+    Examples
+    --------
+    >>> plan = select([[9, 0], [8, 0], [0, 9]], max_clients=2)
+    >>> plan.quotas.sum(axis=0).tolist()
+    [9, 9]
     """
-    settings = SelectionOptions.from_keywords(
-        max_clients=max_clients, kld_threshold=kld_threshold, selector=selector, **options
-    )
-    return plan_round(as_histograms(histograms), settings, state)
+    options = SelectionOptions.from_arguments(locals())
+    return plan_round(RoundInputs(as_histograms(histograms), options.client_budget), options, state)
 
 
-def plan_round(histograms: Table, options: SelectionOptions, state: SelectionState | None) -> Plan:
-    """Plan a round on histograms that are known to be valid."""
+def plan_round(
+    inputs: RoundInputs, options: SelectionOptions, state: SelectionState | None
+) -> Plan:
+    """Plan a round on inputs that are known to be valid. Nothing is changed."""
+    histograms = inputs.available()
     state = _matching_state(state, histograms.shape)
     offers, decay = histograms, state.decay
     if options.oversampler:
         decay = options.oversampler.decay if decay is None else decay
         offers = raise_counts(offers, decay, state.round + 1)
-    request = _request(histograms, offers, options, state)
+    request = _request(histograms, offers, inputs.limits, options, state)
 
     cohort = options.chooser.choose(request)
     clients, quotas = _checked(cohort, request, options.selector_name)
@@ -132,6 +146,13 @@ def plan_round(histograms: Table, options: SelectionOptions, state: SelectionSta
     )
 
 
+def round_target(inputs: RoundInputs, options: SelectionOptions) -> Floats | None:
+    """Return the class shares that a plan on these inputs would aim at, if there is one."""
+    histograms = inputs.available()
+    offers, sizes = _wanted(histograms, options)
+    return _target(histograms, offers, np.flatnonzero(sizes), options) if sizes.any() else None
+
+
 def _matching_state(state: object, shape: tuple[int, ...]) -> SelectionState:
     if state is None:
         return initial_state(*shape)
@@ -145,9 +166,8 @@ def _matching_state(state: object, shape: tuple[int, ...]) -> SelectionState:
     return state
 
 
-def _request(
-    histograms: Table, offers: Table, options: SelectionOptions, state: SelectionState
-) -> SelectionRequest:
+def _wanted(offers: Table, options: SelectionOptions) -> tuple[Table, Ints]:
+    """Return the offers of the target's classes, and their totals, or 0 if too small."""
     weights = options.class_weights
     if weights is not None and len(weights) != offers.shape[1]:
         raise ValueError(
@@ -158,18 +178,29 @@ def _request(
     sizes = row_sums(offers)
     if options.min_quota > 1:
         sizes[sizes < options.min_quota] = 0
+    return offers, sizes
+
+
+def _request(
+    histograms: Table,
+    offers: Table,
+    limits: Ints | int | None,
+    options: SelectionOptions,
+    state: SelectionState,
+) -> SelectionRequest:
+    offers, sizes = _wanted(offers, options)
     candidates = np.flatnonzero(sizes)
     if not len(candidates):
         raise NoCandidatesError(_why_no_candidates(histograms, options))
 
     target = _target(histograms, offers, candidates, options)
-    if options.client_budget is not None:
-        over = np.flatnonzero(sizes > options.client_budget)
+    if limits is not None:
+        over = np.flatnonzero(sizes > limits)
+        sizes = np.minimum(sizes, limits)
         offers = offers.astype(np.int64)
-        offers[over] = _cut_to_budget(
-            offers[over], target, options.client_budget, row_sums(state.asked[over])
+        offers[over] = _cut_to_limits(
+            offers[over], target, sizes[over], row_sums(state.asked[over])
         )
-        sizes[over] = options.client_budget
 
     seats = min(options.seats, len(candidates))
     read_only = offers.view()
@@ -190,10 +221,10 @@ def _request(
     )
 
 
-def _cut_to_budget(offers: Ints, target: Floats, budget: int, asked: Ints) -> Ints:
+def _cut_to_limits(offers: Ints, target: Floats, limits: Ints, asked: Ints) -> Ints:
     """Cut offers towards the target. Odd samples move on with what a client has given."""
-    whole = cut_to(offers, target, np.full(len(offers), float(budget))).astype(np.int64)
-    return whole + cap_rows(offers - whole, budget - whole.sum(axis=1), asked)
+    whole = cut_to(offers, target, limits.astype(np.float64)).astype(np.int64)
+    return whole + cap_rows(offers - whole, limits - whole.sum(axis=1), asked)
 
 
 def _why_no_candidates(histograms: Table, options: SelectionOptions) -> str:
@@ -216,7 +247,7 @@ def _target(
     if options.class_weights is not None:
         weights *= options.class_weights
     elif options.target == "federation":
-        weights *= column_sums(histograms)
+        weights *= column_sums(histograms[candidates] if options.min_quota > 1 else histograms)
     shares: Floats = weights / weights.sum()
     return shares
 

@@ -31,7 +31,8 @@ class SelectionState:
     picks : ndarray
         How often each client was picked.
     asked : ndarray
-        Each client's quotas so far, summed class by class.
+        Each client's quotas so far, summed class by class. Under a strategy, only
+        what was trained counts, here and in ``last_pooled``.
     last_pooled : ndarray
         The last round in which each class was in the pooled quota, or 0.
     decay : float or None

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from flwr_kldselect.protocol import Fields
+from flwr_kldselect.server.outcome import Failure, NodeId
 
-# The Message API numbers its nodes, and the legacy API names them.
-NodeId = int | str
 # A reply's fields, or why there are none.
-Answer = Mapping[str, object] | str
+Answer = Mapping[str, object] | Failure
 
 
 class Channel(Protocol):

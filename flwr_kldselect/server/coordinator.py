@@ -1,81 +1,75 @@
-"""A round from plan to outcome, for both of Flower's APIs."""
+"""One round, for both of Flower's APIs: plan it, read its outcome, settle it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flwr_kldselect.log import listing, logger
-from flwr_kldselect.protocol import NO_SAMPLES, Histogram, Quota
+from flwr_kldselect.protocol import NO_SAMPLES, Quota
 from flwr_kldselect.selection.counts import Floats, widen
 from flwr_kldselect.selection.divergence import kld
+from flwr_kldselect.selection.inputs import RoundInputs
 from flwr_kldselect.selection.plan import Plan
-from flwr_kldselect.selection.planner import NoCandidatesError, plan_round
+from flwr_kldselect.selection.planner import NoCandidatesError, plan_round, round_target
 from flwr_kldselect.selection.quota_math import drawn_counts
-from flwr_kldselect.server.backoff import Backoff
+from flwr_kldselect.selection.state import advance
 from flwr_kldselect.server.census import Census
-from flwr_kldselect.server.channel import Channel, NodeId
-from flwr_kldselect.server.gathering import Gathering
+from flwr_kldselect.server.channel import Channel
+from flwr_kldselect.server.health import Health
+from flwr_kldselect.server.journal import Journal
 from flwr_kldselect.server.options import ServerOptions
-from flwr_kldselect.server.report import RoundReport, describe
+from flwr_kldselect.server.outcome import Failure, MemberOutcome, NodeId, Outcome, Update
+from flwr_kldselect.server.report import RoundReport
 from flwr_kldselect.server.roster import Roster
+from flwr_kldselect.server.snapshot import Snapshots
 
 _STARVATION_CHECK_ROUNDS = 10
+_NEVER_AGGREGATED = (
+    "it was never aggregated, as when SecAgg+ loses too many clients, and Flower does not "
+    "say which failed. A higher min_clients helps"
+)
 
 
 @dataclass(frozen=True)
-class Update:
-    """What the coordinator needs to know of a well-formed train reply."""
+class _OpenRound:
+    """A round between its plan and its settling. ``target`` includes resting nodes' classes."""
 
-    num_examples: float
-    histogram: Histogram | None = None
+    report: RoundReport
+    plan: Plan
+    target: Floats
 
 
 class Coordinator:
-    """Plans each round, and draws the consequences of its replies."""
+    """Holds a run's state, which only ``settle`` moves on."""
 
     def __init__(self, options: ServerOptions, channel: Channel) -> None:
-        self.options = options
-        self.roster = Roster(options)
-        self.census = Census(self.roster, options, channel)
-        self.gathering = Gathering(self.census, self.roster, options, channel)
-        self._has_begun = False
-        self.train_rests: Backoff[str] = Backoff("training")
-        self.reports: dict[int, RoundReport] = {}
-        self.last_failure: str | None = None
-        self._evaluate_rests: Backoff[NodeId] = Backoff("evaluation")
-        self._open: tuple[RoundReport, Floats] | None = None
-        self._absent: set[int] = set()
-        self._warned: set[str] = set()
+        self._options = options
+        self._roster = Roster(options)
+        self.census = Census(self._roster, options, channel)
+        self.journal = Journal(options.keep_plans)
+        self._training: Health[str] = Health("training")
+        self._evaluation: Health[str] = Health("evaluation")
+        self._open: _OpenRound | None = None
+        self.latest = RoundReport.skipped(0, "no round has been planned")
 
-    @property
-    def has_open_round(self) -> bool:
-        """Tell whether the last round was planned, but never aggregated."""
-        return self._open is not None
-
-    def open_round(self, server_round: int) -> dict[NodeId, Quota]:
+    def plan(self, server_round: int) -> dict[NodeId, Quota]:
         """Return the cohort and its quotas, or nothing if the round must be skipped."""
-        roster = self.roster
-        self._open = None
-        self.census.look()
-        roster.forget_the_long_gone()
-        if self._has_begun:
-            self.census.poll()
-        else:
-            self.gathering.run_pre_round()
-            self._has_begun = True
-        self.train_rests.keep_only(roster.rows.__contains__)
-        self._evaluate_rests.keep_only(self.census.connected.__contains__)
-        plan = self._plan(server_round)
-        if plan is None:
-            roster.skip_round()
-            return {}
+        roster = self._roster
+        if self._open is not None:
+            self.settle(self.read_outcome({}), _NEVER_AGGREGATED, is_judged=False)
+        self.census.update()
+        forgotten = roster.forget_the_long_gone()
+        self._training.forget(forgotten)
+        self._evaluation.forget(forgotten)
 
+        # A skipped round takes no time, so rather than run through the rounds, wait for nodes.
+        plan = self._choose() or (self._choose() if self.census.await_cohort() else None)
+        if plan is None:
+            self._skip(server_round)
+            return {}
         keys = tuple(roster.keys[row] for row in plan.clients)
-        offsets = roster.state.asked[plan.clients].astype(np.int64)
-        roster.state = plan.state
-        report = RoundReport(
+        self.latest = RoundReport(
             server_round=server_round,
             clients=keys,
             node_ids=tuple(roster.node_of[key] for key in keys),
@@ -86,185 +80,193 @@ class Coordinator:
             missing_classes=plan.missing_classes,
             absent_classes=plan.absent_classes,
         )
-        self._open = report, plan.target
-        self._keep(report)
-        logger.info(describe(report))
-        self._report_absent_classes(set(plan.absent_classes))
-        self._report_starvation()
+        target = round_target(self._inputs(), self._options) if self._training.failing() else None
+        self._open = _OpenRound(self.latest, plan, plan.target if target is None else target)
+        self.journal.note_plan(self.latest)
+        offsets = roster.state.asked[plan.clients].astype(np.int64)
         return {
-            node_id: Quota(quota, offset, self._client_seed(key), plan.state.round)
-            for node_id, key, quota, offset in zip(
-                report.node_ids, keys, plan.quotas, offsets, strict=True
-            )
+            roster.node_of[key]: Quota(quota, offset, self._client_seed(key), roster.now)
+            for key, quota, offset in zip(keys, plan.quotas, offsets, strict=True)
         }
 
-    def close_round(
-        self, updates: Mapping[NodeId, Update], causes: Mapping[NodeId, str]
-    ) -> tuple[dict[NodeId, float], RoundReport | None]:
-        """Return the weight of each update to aggregate, in the cohort's order."""
-        if self._open is None:
-            return {}, None
-        (report, target), self._open = self._open, None
-        roster = self.roster
-        corrections = {n: u.histogram for n, u in updates.items() if u.histogram is not None}
-        causes = {**causes, **roster.enrol(corrections)}
+    @property
+    def has_open_round(self) -> bool:
+        """Tell whether a cohort has been planned, and not yet settled."""
+        return self._open is not None
 
-        weights: dict[NodeId, float] = {}
-        width = roster.histograms.shape[1]
-        pooled, verified = np.zeros(width), True
-        for node_id, key, quota in zip(
-            report.node_ids, report.clients, widen(report.quotas, width), strict=True
-        ):
-            if node_id in causes or node_id not in updates:
-                cause = causes.get(node_id, "no reply")
-                self.train_rests.fail(key, roster.state.round, roster.name(node_id), cause)
-                self.last_failure = f"{roster.name(node_id)}, for one: {cause}"
-                if NO_SAMPLES in cause:
-                    self.census.ask_again(node_id)
-                continue
-            self.train_rests.succeed(key)
-            total, reported = int(quota.sum()), updates[node_id].num_examples
-            weights[node_id] = min(reported, total)
-            drawn = drawn_counts(quota, roster.histograms[roster.rows[key]])
-            pooled += drawn * (weights[node_id] / total)
-            verified &= reported == total and key not in roster.noisy
-            if reported != total:
-                self._warn_once(
-                    "weight",
-                    f"{roster.name(node_id)} reported {reported:,} examples for a quota "
-                    f"of {total:,}, so it may have ignored the quota. It counts for "
-                    "the smaller number, and the KL of such rounds is marked "
-                    "unverified. Train on QuotaSampler or with_quota, and report "
-                    "that length",
-                )
-
-        report = replace(
-            report,
-            replied=tuple(roster.key_of[node_id] for node_id in weights),
-            realised_kld=_realised_kld(pooled, widen(target, width)),
-            verified=verified and bool(weights),
+    def read_outcome(self, replies: Mapping[NodeId, Update | Failure]) -> Outcome:
+        """Return what the open round's replies amount to. They correct the histograms too."""
+        assert self._open is not None
+        roster, report = self._roster, self._open.report
+        refused = roster.enrol(
+            {n: r.histogram for n, r in replies.items() if isinstance(r, Update) and r.histogram}
         )
-        self._keep(report)
-        _report_shortfall(report)
-        return weights, report
+        replies = {**replies, **{node_id: Failure(cause) for node_id, cause in refused.items()}}
+        quotas = widen(report.quotas, roster.histograms.shape[1])
+        members, trained, is_verified = {}, np.zeros(quotas.shape), True
+        for place, (node_id, key) in enumerate(zip(report.node_ids, report.clients, strict=True)):
+            reply = replies.get(node_id, Failure("no reply", is_silent=True))
+            if isinstance(reply, Failure):
+                members[node_id] = MemberOutcome(
+                    key, "silent" if reply.is_silent else "failed", cause=reply.cause
+                )
+                continue
+            total = int(quotas[place].sum())
+            members[node_id] = MemberOutcome(key, "trained", min(reply.num_examples, total))
+            drawn = drawn_counts(quotas[place], roster.histograms[roster.rows[key]])
+            trained[place] = drawn * (members[node_id].samples / total)
+            is_verified &= reply.num_examples == total and key not in roster.noisy
+            if reply.num_examples != total:
+                self._warn_of_weight(key, reply.num_examples, total)
+        return Outcome(members, trained, is_verified)
+
+    def settle(self, outcome: Outcome, fault: str | None, *, is_judged: bool = True) -> None:
+        """Move the state on. With a ``fault``, no update has reached the model."""
+        assert self._open is not None
+        roster, report, plan = self._roster, self._open.report, self._open.plan
+        target, self._open = widen(self._open.target, outcome.trained.shape[1]), None
+        if is_judged:
+            self._judge(outcome)
+        # Only what reached the model is booked. Every member has had its turn, though,
+        # or dead nodes would soon head the line.
+        booked = np.ceil(outcome.trained * (fault is None)).astype(np.int64)
+        rows = np.array([roster.rows[key] for key in report.clients])
+        had_turn = plan.state.last_turn[plan.clients] == plan.state.round
+        roster.state = advance(roster.state, rows, booked, had_turn, plan.state.decay)
+
+        # A node whose data changed may have drawn classes outside the target.
+        pooled = outcome.trained.sum(axis=0) * (target > 0)
+        replied = tuple(outcome.members[node_id].client for node_id in outcome.weights)
+        self.latest = replace(
+            report,
+            status="trained" if fault is None else "failed",
+            cause=fault,
+            outcomes=tuple(outcome.members.values()),
+            replied=replied,
+            class_samples=tuple(booked.sum(axis=0).tolist()),
+            realised_kld=kld(pooled, target) if pooled.any() else None,
+            verified=outcome.is_verified and bool(replied),
+        )
+        self.journal.note_outcome(self.latest)
+        if roster.state.round % _STARVATION_CHECK_ROUNDS == 0:
+            self._warn_of_starvation()
 
     def unfit_for_evaluation(self) -> set[NodeId]:
-        """Return the nodes that federated evaluation should not wait for."""
-        now, node_of = self.roster.state.round, self.roster.node_of
-        resting = {node_of[key] for key in self.train_rests.resting(now) if key in node_of}
-        return resting | self._evaluate_rests.resting(now) | self.census.unproven()
+        """Return the nodes that federated evaluation should not wait for.
 
-    def close_evaluation(self, asked: list[NodeId], causes: Mapping[NodeId, str]) -> None:
-        """Rest the nodes that failed, from evaluation only: they may still train well."""
-        for node_id in asked:
-            if node_id in causes:
-                name = self.roster.name(node_id)
-                self._evaluate_rests.fail(node_id, self.roster.state.round, name, causes[node_id])
-            else:
-                self._evaluate_rests.succeed(node_id)
-        if causes:
-            logger.info(
-                "KLDSelect: expected %d evaluation replies, found %d usable",
-                len(asked),
-                len(asked) - len(causes),
-            )
+        Errors in training are no reason: leaving such nodes out would bias the result.
+        """
+        now, node_of = self._roster.state.round, self._roster.node_of
+        keys = [*self._evaluation.resting(now), *self._training.resting(now, only_silent=True)]
+        return {node_of[key] for key in keys if key in node_of} | self.census.unproven()
 
-    def describe_settings(self) -> str:
-        """Return the main settings, for a summary."""
-        options = self.options
-        return (
-            f"selector {options.selector_name}, {options.min_clients} to "
-            f"{options.max_clients} clients, KL threshold {options.kld_threshold:g}, "
-            f"seed {options.seed}"
+    def settle_evaluation(
+        self, asked: Sequence[NodeId], failures: Mapping[NodeId, Failure]
+    ) -> None:
+        """Note who failed. That rests a node from evaluation only: it may still train well."""
+        keys = {n: self._roster.key_of[n] for n in asked if n in self._roster.key_of}
+        self._evaluation.record(
+            self._roster.state.round,
+            [key for node_id, key in keys.items() if node_id not in failures],
+            {key: failures[node_id] for node_id, key in keys.items() if node_id in failures},
+            self._roster.name_by_key,
         )
 
-    def _plan(self, server_round: int) -> Plan | None:
-        plan = self._try_plan(self.train_rests.resting(self.roster.now))
-        # Rests are counted in rounds, and a skipped round takes no time. So rather than
-        # run through the rounds idly, wait for nodes, and take those at rest if need be.
-        if plan is None and self.gathering.await_cohort():
-            plan = self._try_plan(self.train_rests.resting(self.roster.now)) or self._try_plan(
-                set()
-            )
-        if plan is None:
-            logger.warning(
-                "KLDSelect: round %d is skipped: expected at least %d nodes with data for "
-                "the target, but found %d with any among %d connected",
-                server_round,
-                self.options.min_clients,
-                self.roster.num_with_data(),
-                len(self.census.connected),
-            )
-        return plan
+    def snapshots(self) -> Snapshots:
+        """Return the memory of all parts, as of the last settled round."""
+        return {
+            **self._roster.snapshots(),
+            "training-health": self._training.snapshot(),
+            "evaluation-health": self._evaluation.snapshot(),
+            "tally": self.journal.snapshot(),
+        }
 
-    def _try_plan(self, resting: set[str]) -> Plan | None:
-        try:
-            plan = plan_round(self.roster.available(resting), self.options, self.roster.state)
-        except NoCandidatesError:
-            return None
-        return plan if len(plan.clients) >= self.options.min_clients else None
+    def restore(self, snapshots: Snapshots) -> None:
+        """Give a new coordinator what ``snapshots`` returned."""
+        self._roster.restore(snapshots)
+        self._training.restore(snapshots["training-health"])
+        self._evaluation.restore(snapshots["evaluation-health"])
+        self.journal.restore(snapshots["tally"])
+
+    def _inputs(self, unwell: Sequence[str] = ()) -> RoundInputs:
+        """Return who may be picked, what each holds and how much each may give."""
+        roster = self._roster
+        barred = [roster.rows[key] for key in (*roster.away_since, *unwell)]
+        return RoundInputs(roster.histograms, self._options.client_budget, barred)
+
+    def _choose(self) -> Plan | None:
+        roster, needed = self._roster, self._options.min_clients
+        returned = roster.take_returned()
+        self._training.give_early_chance(returned, roster.now)
+        self._evaluation.give_early_chance(returned, roster.now)
+        doubted, resting = (
+            [key for key in keys if key in roster.node_of]
+            for keys in (self._training.in_doubt(roster.now), self._training.resting(roster.now))
+        )
+        barred, recalled = doubted + resting, 0
+        if doubted:  # they take the seats that would stay empty
+            others = roster.num_with_data() - len(barred)
+            recalled = min(len(doubted), max(0, self._options.seats - others))
+        while True:
+            try:
+                plan = plan_round(self._inputs(barred[recalled:]), self._options, roster.state)
+                short = needed - len(plan.clients)
+            except NoCandidatesError:
+                short = needed
+            if short <= 0:
+                return plan
+            if recalled >= len(barred):
+                return None
+            # Resting nodes are called back only as far as the round needs them.
+            recalled += max(short, recalled)
+
+    def _skip(self, server_round: int) -> None:
+        roster = self._roster
+        roster.state = replace(roster.state, round=roster.now)
+        self.latest = RoundReport.skipped(
+            server_round,
+            f"expected at least {self._options.min_clients} nodes with data for the target, but "
+            f"found {roster.num_with_data()} with any among {len(self.census.connected)} connected",
+        )
+        self.journal.note_plan(self.latest)
+        self.journal.note_outcome(self.latest)
+
+    def _judge(self, outcome: Outcome) -> None:
+        successes, failures = [], {}
+        for node_id, member in outcome.members.items():
+            if member.cause is None:
+                successes.append(member.client)
+                continue
+            failures[member.client] = Failure(member.cause, member.status == "silent")
+            if NO_SAMPLES in member.cause:
+                self.census.ask_again(node_id)
+        self._training.record(self._roster.now, successes, failures, self._roster.name_by_key)
+        if successes:
+            self.census.health.note_sign_of_life()
 
     def _client_seed(self, key: str) -> int:
-        digest = hashlib.sha256(f"{self.options.seed}/{key}".encode()).digest()
+        digest = hashlib.sha256(f"{self._options.seed}/{key}".encode()).digest()
         return int.from_bytes(digest[:7], "big")
 
-    def _keep(self, report: RoundReport) -> None:
-        self.reports[report.server_round] = report
-        if len(self.reports) > self.options.keep_plans:
-            del self.reports[next(iter(self.reports))]
+    def _warn_of_weight(self, key: str, reported: float, total: int) -> None:
+        self.journal.warn_once(
+            "weight",
+            f"{self._roster.name_by_key(key)} reported {reported:,} examples for a quota of "
+            f"{total:,}, so it may have ignored the quota. It counts for the smaller number, "
+            "and the KL of such rounds is marked unverified. Train on QuotaSampler or "
+            "with_quota, and report that length",
+        )
 
-    def _report_absent_classes(self, absent: set[int]) -> None:
-        if absent - self._absent:
-            logger.warning(
-                "KLDSelect: no available node holds class %s, so the target leaves it out",
-                listing(sorted(absent - self._absent)),
-            )
-        self._absent = absent
-
-    def _report_starvation(self) -> None:
-        state = self.roster.state
-        if state.round % _STARVATION_CHECK_ROUNDS or "starved" in self._warned:
-            return
+    def _warn_of_starvation(self) -> None:
+        state = self._roster.state
         # A node whose last turn failed goes unused through no fault of the selector.
-        failing = self.train_rests.records
-        picks = state.picks[self.roster.available(failing).any(axis=1)]
+        picks = state.picks[self._inputs([*self._training.failing()]).available().any(axis=1)]
         used = np.count_nonzero(picks)
         # Random picks would have reached about two thirds of this many, or more.
         if used < min(int(picks.sum()), len(picks)) / 2:
-            self._warn_once(
+            self.journal.warn_once(
                 "starved",
-                f"the federation is starved: selector {self.options.selector_name} has "
+                f"the federation is starved: selector {self._options.selector_name} has "
                 f"used only {used} of {len(picks)} clients in {state.round} rounds. "
                 "selector='balanced' gives every client its turn",
             )
-
-    def _warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            logger.warning("KLDSelect: %s", text)
-
-
-def _realised_kld(pooled: Floats, target: Floats) -> float | None:
-    # A node whose data changed may have drawn classes outside the target.
-    pooled = pooled * (target > 0)
-    return kld(pooled, target) if pooled.any() else None
-
-
-def _report_shortfall(report: RoundReport) -> None:
-    expected, found = len(report.clients), len(report.replied)
-    if not found:
-        logger.warning(
-            "KLDSelect round %d: expected %d updates, found none usable. The model is kept",
-            report.server_round,
-            expected,
-        )
-    elif found < expected and report.realised_kld is not None:
-        logger.info(
-            "KLDSelect round %d: expected %d updates, found %d usable. KL %.4f planned, "
-            "%.4f realised",
-            report.server_round,
-            expected,
-            found,
-            report.kld,
-            report.realised_kld,
-        )

@@ -1,24 +1,22 @@
 """The settings that both strategies share."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from flwr_kldselect.checks import check_positive, check_real, check_whole
 from flwr_kldselect.protocol import MAX_CLASSES
-from flwr_kldselect.selection.options import SelectionKeywords, SelectionOptions
+from flwr_kldselect.selection.options import SELECTORS, SelectionOptions
 
-
-class ServerKeywords(SelectionKeywords, total=False):
-    """The strategies' further keywords, for type checkers."""
-
-    num_classes: int | None
-    min_available_nodes: int
-    wait_timeout: float
-    settle_time: float
-    query_timeout: float
-    max_queries: int
-    refresh_every: int | None
-    forget_after: int
-    keep_plans: int
+_PLAN_SETTINGS = (
+    "max_clients",
+    "min_clients",
+    "kld_threshold",
+    "seed",
+    "min_keep",
+    "client_budget",
+    "round_budget",
+    "min_quota",
+    "num_classes",
+)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -53,3 +51,21 @@ class ServerOptions(SelectionOptions):
         self.wait_timeout = check_positive("wait_timeout", self.wait_timeout)
         self.query_timeout = check_positive("query_timeout", self.query_timeout)
         self.settle_time = check_real("settle_time", self.settle_time)
+
+    def __str__(self) -> str:
+        return (
+            f"selector {self.selector_name}, {self.min_clients} to {self.max_clients} clients, "
+            f"KL threshold {self.kld_threshold:g}, seed {self.seed}"
+        )
+
+    def identity(self) -> dict[str, object]:
+        """Return the settings that decide the plans, and that a resumed run must share."""
+        kind = type(self.chooser)
+        built_in = next((name for name, known in SELECTORS.items() if type(known) is kind), None)
+        return {
+            **{name: getattr(self, name) for name in _PLAN_SETTINGS},
+            "selector": built_in or kind.__name__,
+            "selector-settings": vars(self.chooser) if built_in else None,
+            "target": self.target if self.class_weights is None else self.class_weights.tolist(),
+            "oversampling": asdict(self.oversampler) if self.oversampler else None,
+        }

@@ -1,16 +1,20 @@
 """What a round planned, and what came of it."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
 
-from flwr_kldselect.log import listing
+import numpy as np
+
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.selection.plan import STOP_REASONS
-from flwr_kldselect.server.channel import NodeId
+from flwr_kldselect.server.outcome import MemberOutcome, NodeId
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RoundReport:
-    """One entry of a strategy's ``plans``.
+    """One entry of a strategy's ``plans``, and what ``on_round`` is given.
 
     Attributes
     ----------
@@ -20,14 +24,28 @@ class RoundReport:
     node_ids : tuple
         Their node ids in this run.
     quotas, kld, stop_reason, kept, missing_classes, absent_classes
-        As in ``Plan``.
+        As in ``Plan``. A skipped round has no plan, so ``kld`` and ``kept`` are NaN.
+    status : str
+        ``planned`` until the round is aggregated, and then ``trained``, or ``failed``
+        if the model was kept. ``skipped`` if there was no cohort.
+    cause : str or None
+        Why the round failed or was skipped.
+    outcomes : tuple of MemberOutcome
+        One for each of ``clients``.
     replied : tuple of str
-        The keys whose updates were usable. Empty until the round is aggregated.
+        The keys whose updates were usable.
+    class_samples : tuple of int
+        The samples of each class that went into the model.
     realised_kld : float or None
-        The divergence of what those clients drew, or None if there were none.
+        The divergence of what those clients drew, or None if there were none. Unlike
+        ``kld``, it counts a class as missing while its holders rest.
     verified : bool
         False if a client reported another number of samples than its quota, or
         has a noisy histogram, so that ``realised_kld`` is only an estimate.
+    train_metrics, evaluate_metrics, server_metrics : mapping
+        The round's entries of the ``Result``. Only ``start`` fills them in.
+    seconds : float or None
+        How long the round took, evaluation included. Only ``start`` fills it in.
     """
 
     server_round: int
@@ -39,36 +57,74 @@ class RoundReport:
     kept: float
     missing_classes: tuple[int, ...]
     absent_classes: tuple[int, ...]
+    status: Literal["planned", "trained", "failed", "skipped"] = "planned"
+    cause: str | None = None
+    outcomes: tuple[MemberOutcome, ...] = ()
     replied: tuple[str, ...] = ()
+    class_samples: tuple[int, ...] = ()
     realised_kld: float | None = None
     verified: bool = False
+    train_metrics: Mapping[str, Any] = field(default_factory=dict)
+    evaluate_metrics: Mapping[str, Any] = field(default_factory=dict)
+    server_metrics: Mapping[str, Any] = field(default_factory=dict)
+    seconds: float | None = None
+
+    @classmethod
+    def skipped(cls, server_round: int, cause: str) -> Self:
+        """Return the report of a round without a cohort."""
+        return cls(
+            server_round=server_round,
+            clients=(),
+            node_ids=(),
+            quotas=np.zeros((0, 0), np.int64),
+            kld=math.nan,
+            stop_reason="exhausted",
+            kept=math.nan,
+            missing_classes=(),
+            absent_classes=(),
+            status="skipped",
+            cause=cause,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the attributes as strict JSON, with ``server_round`` under ``round``.
+
+        A number that is not finite becomes None. Node ids become text, since many
+        readers of JSON would round them.
+        """
+        values = {f.name: getattr(self, f.name) for f in fields(self)}
+        values["node_ids"] = [str(node_id) for node_id in self.node_ids]
+        values["outcomes"] = [vars(outcome) for outcome in self.outcomes]
+        return {"round": values.pop("server_round"), **_as_json(values)}
 
 
-def describe(report: RoundReport) -> str:
-    """Return the round's log line."""
-    missing = sorted(report.missing_classes + report.absent_classes)
-    return (
-        f"KLDSelect round {report.server_round}: {len(report.clients)} clients, "
-        f"{report.quotas.sum():,} samples ({report.kept:.0%} of their data), "
-        f"KL {report.kld:.4f}, classes missing: {listing(missing)}, "
-        f"stopped: {report.stop_reason} ({STOP_REASONS[report.stop_reason]})"
-    )
-
-
-def as_metrics(report: RoundReport | None) -> dict[str, int | float]:
+def as_metrics(report: RoundReport) -> dict[str, int | float]:
     """Return the figures that are added to the round's train metrics."""
-    if report is None:
-        return {"kldselect-clients": 0, "kldselect-samples": 0, "kldselect-replies": 0}
     metrics: dict[str, int | float] = {
         "kldselect-clients": len(report.clients),
         "kldselect-samples": int(report.quotas.sum()),
-        "kldselect-kept": report.kept,
-        "kldselect-kld": report.kld,
-        "kldselect-missing-classes": len(report.missing_classes + report.absent_classes),
-        "kldselect-stop-reason": list(STOP_REASONS).index(report.stop_reason),
         "kldselect-replies": len(report.replied),
-        "kldselect-verified": int(report.verified),
     }
+    if report.clients:
+        metrics |= {
+            "kldselect-kept": report.kept,
+            "kldselect-kld": report.kld,
+            "kldselect-missing-classes": len(report.missing_classes + report.absent_classes),
+            "kldselect-stop-reason": list(STOP_REASONS).index(report.stop_reason),
+            "kldselect-verified": int(report.verified),
+        }
     if report.realised_kld is not None:
         metrics["kldselect-realised-kld"] = report.realised_kld
     return metrics
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # an evaluate_fn may return NumPy's or PyTorch's numbers
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)

@@ -1,17 +1,16 @@
 """Who is known, what they hold, and which node speaks for them."""
 
-import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from flwr_kldselect.log import logger
 from flwr_kldselect.protocol import Histogram
 from flwr_kldselect.selection.counts import Ints, column_sums, row_sums, widen
-from flwr_kldselect.selection.state import initial_state, realign
-from flwr_kldselect.server.channel import NodeId
+from flwr_kldselect.selection.state import SelectionState, initial_state, realign
 from flwr_kldselect.server.options import ServerOptions
+from flwr_kldselect.server.outcome import NodeId
+from flwr_kldselect.server.snapshot import Snapshot, Snapshots
 from flwr_kldselect.server.strays import find_loner, find_strays
 
 
@@ -20,6 +19,11 @@ class Roster:
 
     Node ids change with every run and restart, so nothing that decides a plan
     depends on them. A member whose node is away keeps its row for a while.
+
+    Attributes
+    ----------
+    awaited : set of str
+        The members that were there at the checkpoint, and have not come back yet.
     """
 
     def __init__(self, options: ServerOptions) -> None:
@@ -32,7 +36,10 @@ class Roster:
         self.node_of: dict[str, NodeId] = {}
         self.key_of: dict[NodeId, str] = {}
         self.away_since: dict[str, int] = {}
+        self.awaited: set[str] = set()
+        # The key that a node has claimed, while another node holds it.
         self._duplicates: dict[NodeId, str] = {}
+        self._returned: list[str] = []
 
     @property
     def now(self) -> int:
@@ -44,14 +51,18 @@ class Roster:
         key = self.key_of.get(node_id)
         return f"node {node_id}" if key is None else f"node {node_id} (key {key!r})"
 
+    def name_by_key(self, key: str) -> str:
+        """Return how messages refer to a connected member."""
+        return self.name(self.node_of[key])
+
     def enrol(self, batch: Mapping[NodeId, Histogram]) -> dict[NodeId, str]:
         """Add or update these nodes. Return the ones refused, each with the cause."""
         refused = self._misfits(batch)
         accepted = {node_id: h for node_id, h in batch.items() if node_id not in refused}
         # Nodes that share a key are told apart by their counts, not by their ids.
         newcomers = [node_id for node_id in accepted if node_id not in self.key_of]
-        for node_id in sorted(newcomers, key=lambda n: accepted[n].counts.tobytes()):
-            self._bind(node_id, accepted[node_id].key)
+        newcomers.sort(key=lambda node_id: accepted[node_id].counts.tobytes())
+        self._bind({node_id: accepted[node_id].key for node_id in newcomers})
 
         width = self.histograms.shape[1]
         for histogram in accepted.values():
@@ -72,51 +83,74 @@ class Roster:
             (self.noisy.add if histogram.is_noisy else self.noisy.discard)(key)
         return refused
 
-    def release(self, node_id: NodeId) -> None:
-        """Mark the member that this node spoke for as away."""
-        self._duplicates.pop(node_id, None)
-        key = self.key_of.pop(node_id, None)
-        if key is None:
+    def release(self, node_ids: Iterable[NodeId]) -> None:
+        """Mark the members that these nodes spoke for as away."""
+        freed = {self._unbind(node_id) for node_id in node_ids if node_id in self.key_of}
+        if not freed:
             return
-        del self.node_of[key]
-        self.away_since[key] = self.now
         # A node that restarts is back before its old id is gone. It now gets its own row.
-        heir = next((n for n, claimed in self._duplicates.items() if claimed == key), None)
-        if heir is not None:
-            stand_in = self.key_of[heir]
+        heirs = {key: n for n, key in reversed(self._duplicates.items()) if key in freed}
+        inherited = {}
+        for key, node_id in heirs.items():
+            stand_in = self._unbind(node_id)
             counts = self.histograms[self.rows[stand_in]].copy()
-            self.release(heir)
-            self.enrol({heir: Histogram(key, counts, stand_in in self.noisy)})
+            inherited[node_id] = Histogram(key, counts, stand_in in self.noisy)
+        self.enrol(inherited)
+
+    def take_returned(self) -> list[str]:
+        """Return the members that have come back since the last call, as after a restart."""
+        returned, self._returned = self._returned, []
+        return returned
 
     def num_with_data(self) -> int:
         """Return how many of the connected members could be picked."""
-        return int(np.count_nonzero(row_sums(self.available(())) >= self._options.min_quota))
+        sizes = row_sums(self.histograms)
+        sizes[[self.rows[key] for key in self.away_since]] = 0
+        return int(np.count_nonzero(sizes >= self._options.min_quota))
 
     def empty_nodes(self) -> list[NodeId]:
         """Return the connected members that hold nothing."""
         return [n for key, n in self.node_of.items() if not self.histograms[self.rows[key]].any()]
 
-    def forget_the_long_gone(self) -> None:
+    def forget_the_long_gone(self) -> set[str]:
         """Drop the members that have been away for more than ``forget_after`` rounds."""
         horizon = self.now - self._options.forget_after
         gone = {key for key, since in self.away_since.items() if since < horizon}
         if gone:
             self.away_since = {k: r for k, r in self.away_since.items() if k not in gone}
             self.noisy -= gone
+            self.awaited -= gone
             self._rebuild([k for k in self.keys if k not in gone], self.histograms.shape[1])
+        return gone
 
-    def available(self, resting: Iterable[str]) -> Ints:
-        """Return the histograms, with rows of zeros for members away or at rest."""
-        rows = [self.rows[key] for key in itertools.chain(self.away_since, resting)]
-        if not rows:
-            return self.histograms
-        table = self.histograms.copy()
-        table[rows] = 0
-        return table
+    def snapshots(self) -> Snapshots:
+        """Return the members and the selection state. Node ids would be of no use later."""
+        state = self.state.to_arrays()
+        return {
+            "roster": Snapshot(
+                {"keys": self.keys, "noisy": sorted(self.noisy), "away-since": self.away_since}
+            ),
+            "histograms": Snapshot.of_table(self.histograms),
+            "asked": Snapshot.of_table(state.pop("asked")),
+            "selection": Snapshot(arrays=state),
+        }
 
-    def skip_round(self) -> None:
-        """Let a round pass without a cohort, so that rests still come to an end."""
-        self.state = replace(self.state, round=self.now)
+    def restore(self, snapshots: Snapshots) -> None:
+        """Take back what ``snapshots`` gave. Every member is away until its node answers."""
+        facts = snapshots["roster"].facts
+        self.keys, self.noisy = facts["keys"], set(facts["noisy"])
+        self.rows = {key: row for row, key in enumerate(self.keys)}
+        self.histograms = snapshots["histograms"].as_table()
+        self.state = SelectionState.from_arrays(
+            {**snapshots["selection"].arrays, "asked": snapshots["asked"].as_table()}
+        )
+        if (
+            len(self.keys) != len(self.histograms)
+            or self.histograms.shape != self.state.asked.shape
+        ):
+            raise ValueError("its tables differ in size")
+        self.away_since = {key: int(facts["away-since"].get(key, self.now)) for key in self.keys}
+        self.awaited = set(self.keys) - set(facts["away-since"])
 
     def _misfits(self, batch: Mapping[NodeId, Histogram]) -> dict[NodeId, str]:
         width = self.histograms.shape[1]
@@ -133,22 +167,35 @@ class Roster:
             {n: h.counts for n, h in batch.items()}, column_sums(self.histograms) > 0
         )
 
-    def _bind(self, node_id: NodeId, claimed: str) -> None:
-        key, copies = claimed, 1
-        while key in self.node_of:
-            copies += 1
-            key = f"{claimed}#{copies}"
-        if copies > 1:
-            self._duplicates[node_id] = claimed
+    def _bind(self, claims: Mapping[NodeId, str]) -> None:
+        copies: dict[str, int] = {}
+        for node_id, claimed in claims.items():
+            key = claimed
+            while key in self.node_of:
+                copies[claimed] = copies.get(claimed, 1) + 1
+                key = f"{claimed}#{copies[claimed]}"
+            if key != claimed:
+                self._duplicates[node_id] = claimed
+            self.node_of[key], self.key_of[node_id] = node_id, key
+            if self.away_since.pop(key, None) is not None and key not in self.awaited:
+                self._returned.append(key)
+            self.awaited.discard(key)
+        if twins := [node_id for node_id in claims if node_id in self._duplicates]:
             logger.warning(
-                "KLDSelect: nodes %s and %s have the same key %r. Both are kept, but "
-                "give each its own kldselect-id in its node config",
-                self.node_of[claimed],
-                node_id,
-                claimed,
+                "KLDSelect: nodes %s and %s have the same key %r%s. Both are kept. Unless one "
+                "has just restarted, give each its own kldselect-id in its node config",
+                self.node_of[claims[twins[0]]],
+                twins[0],
+                claims[twins[0]],
+                f", and {len(twins) - 1:,} more pairs share theirs" if twins[1:] else "",
             )
-        self.node_of[key], self.key_of[node_id] = node_id, key
-        self.away_since.pop(key, None)
+
+    def _unbind(self, node_id: NodeId) -> str:
+        self._duplicates.pop(node_id, None)
+        key = self.key_of.pop(node_id)
+        del self.node_of[key]
+        self.away_since[key] = self.now
+        return key
 
     def _rebuild(self, keys: list[str], width: int) -> None:
         old_rows = np.array([self.rows.get(key, -1) for key in keys], dtype=np.int64)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from flwr_kldselect.selection.counts import Ints, Mask
-from flwr_kldselect.server.channel import NodeId
+from flwr_kldselect.server.outcome import NodeId
 
 # Fewer unheld or unshared classes than this are never suspect.
 _TOLERATED = 32

@@ -68,9 +68,10 @@ def _model(experiment: Experiment) -> nn.Module:
 
 def _train(message: Message, experiment: Experiment, partition: int, labels: Ints) -> Message:
     config = message.content.config_records["config"]
-    dice = np.random.default_rng([experiment.seed, int(str(config["server-round"])), partition, 1])
+    server_round = int(str(config["server-round"]))
+    dice = np.random.default_rng([experiment.seed, server_round, partition, 1])
     # A noisy histogram can bring a quota to a client with no data.
-    if dice.random() < experiment.dropout or not len(labels):
+    if dice.random() < experiment.dropout or experiment.is_down(server_round) or not len(labels):
         return Message(Error(code=0, reason=DROPOUT), reply_to=message)
 
     rows = load_split(experiment)[partition]

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
-from flwr_kldselect import KLDSelect
+from flwr_kldselect import KLDSelect, RoundReport
 from flwr_kldselect.flower.grids import GridProxy
 from flwr_kldselect.report.records import Line
 from flwr_kldselect.selection.counts import Floats, Ints, widen
@@ -29,46 +29,51 @@ _REGISTRATION_TIME = 60.0
 def run_server(
     grid: Grid,
     experiment: Experiment,
-    on_round: Callable[[Line], None],
+    on_line: Callable[[Line], None],
     checkpoint: Path | None = None,
 ) -> Result:
-    """Run the experiment, and pass each round's line of the record to ``on_round``."""
+    """Run the experiment, and pass each round's line of the record to ``on_line``."""
     data, model = load_data(experiment), build_model(experiment)
     is_held = split_histograms(experiment).any(axis=0)
     strategy, observer = build_strategy(experiment), _Observer(grid)
     _await_nodes(grid, experiment.num_clients)
     began = time.monotonic()
 
-    def finish_round(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        nonlocal began
-        if server_round == 0:
+    def test(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        if server_round == 0 or not experiment.is_evaluated(server_round):
             return None
-        counts = observer.take_counts()
-        line = {"round": server_round, **_describe(counts, is_held / is_held.sum())}
-        if isinstance(strategy, KLDSelect) and (plan := strategy.plans.get(server_round)):
-            line["planned-kld"] = round(plan.kld, 5)
-            # The strategy would go on without that update, which the record would hide.
-            if len(plan.replied) < len(counts):
-                raise RuntimeError(f"training diverged in round {server_round}: lower the rates")
-        metrics = None
-        if experiment.is_evaluated(server_round):
-            model.load_state_dict(arrays.to_torch_state_dict())
-            accuracy, by_class = evaluate(model, data)
-            line.update(
-                {"accuracy": round(accuracy, 5), "class-accuracy": by_class.round(4).tolist()}
-            )
-            metrics = MetricRecord({"accuracy": accuracy})
-        on_round({**line, "seconds": round(time.monotonic() - began, 2)})
-        began = time.monotonic()
+        model.load_state_dict(arrays.to_torch_state_dict())
+        accuracy, by_class = evaluate(model, data)
+        return MetricRecord(
+            {"accuracy": round(accuracy, 5), "class-accuracy": by_class.round(4).tolist()}
+        )
+
+    def record(server_round: int, figures: Mapping[str, object]) -> None:
+        nonlocal began
+        truth = _describe(observer.take_counts(), is_held / is_held.sum())
+        seconds, began = time.monotonic() - began, time.monotonic()
+        on_line({"round": server_round, **truth, **figures, "seconds": round(seconds, 2)})
+
+    def record_report(report: RoundReport) -> None:
+        # The strategy would go on without a bad update, which the record would hide.
+        if any(member.cause and DROPOUT not in member.cause for member in report.outcomes):
+            raise RuntimeError(f"training diverged in round {report.server_round}: lower the rates")
+        planned = {"planned-kld": round(report.kld, 5)} if report.clients else {}
+        record(report.server_round, {**planned, **report.server_metrics})
+
+    def test_and_record(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        metrics = test(server_round, arrays)
+        if server_round:
+            record(server_round, metrics or {})
         return metrics
 
-    arrays = ArrayRecord(model.state_dict())
+    arguments = observer, ArrayRecord(model.state_dict()), experiment.rounds
     if isinstance(strategy, KLDSelect):
         return strategy.start(
-            observer, arrays, experiment.rounds, evaluate_fn=finish_round, checkpoint=checkpoint
+            *arguments, evaluate_fn=test, on_round=record_report, checkpoint=checkpoint
         )
     random.seed(experiment.seed)  # Flower's strategies sample with the global generator
-    return strategy.start(observer, arrays, experiment.rounds, evaluate_fn=finish_round)
+    return strategy.start(*arguments, evaluate_fn=test_and_record)  # and make no reports
 
 
 def _await_nodes(grid: Grid, expected: int) -> None:

@@ -80,7 +80,13 @@ class FleetSettings:
     shards: int = _setting(2, _count)
     tail: float = _setting(1.0, _tail)
     dropout: float = _setting(0.0, _share)
+    outage_start: int = _setting(1, _count)
+    outage_rounds: int = _setting(0, _whole)
     epsilon: float = _setting(0.0, _epsilon)
+
+    def is_down(self, server_round: int) -> bool:
+        """Tell whether a round falls in the outage, in which every node fails."""
+        return 0 <= server_round - self.outage_start < self.outage_rounds
 
 
 @dataclass(frozen=True, kw_only=True)

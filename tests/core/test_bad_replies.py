@@ -52,18 +52,16 @@ BAD_HISTOGRAMS = {
 }
 BAD_METRICS = {
     "one MetricRecord, found 0": drop("metrics"),
-    "one MetricRecord, found 2": lambda content: content.update({"more": MetricRecord()}),
     "no 'num-examples'": drop("metrics", "num-examples"),
     "got -5": put("metrics", "num-examples", -5),
     "got nan": put("metrics", "num-examples", float("nan")),
     "got [20]": put("metrics", "num-examples", [20]),
     "got 1000000000000000": put("metrics", "num-examples", 10**15),
-    "differs from the other nodes' in ['extra']": put("metrics", "extra", 1.0),
 }
 BAD_UPDATES = {
     **BAD_METRICS,
     "trained on nothing": put("metrics", "num-examples", 0),
-    "train_loss[2]": put("metrics", "train_loss", [1.0, 2.0]),
+    "one MetricRecord, found 2": lambda content: content.update({"more": MetricRecord()}),
     "one ArrayRecord, found 0": drop("arrays"),
     "ArrayRecord model": lambda content: content.update({"model": content.pop("arrays")}),
     "differ from the model's in ['1']": drop("arrays", "1"),
@@ -83,7 +81,7 @@ BAD_UPDATES = {
 }
 BAD_EVALUATIONS = {
     **BAD_METRICS,
-    "'share-seen' is inf": put("metrics", "share-seen", float("inf")),
+    "in ['MetricRecord more']": lambda content: content.update({"more": MetricRecord()}),
 }
 
 
@@ -113,7 +111,7 @@ def test_a_bad_histogram_sets_the_node_aside(cause, warnings_logged):
 def test_a_bad_update_sets_the_node_aside(cause, warnings_logged):
     strategy, warning = run_with("train", BAD_UPDATES[cause], warnings_logged)
     assert cause in warning
-    assert rounds_with(strategy, 4) == [1, 4]
+    assert rounds_with(strategy, 4) == [1, 2, 3, 5]
     assert all(len(plan.replied) == 7 for plan in strategy.plans.values())
 
 

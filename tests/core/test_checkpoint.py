@@ -139,9 +139,9 @@ def test_a_mismatch_is_named_and_changes_nothing(path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    header = json.dumps({"kind": "flwr-kldselect checkpoint", "format": 2}).encode()
+    header = json.dumps({"kind": "flwr-kldselect checkpoint", "format": 3}).encode()
     np.savez(path, header=np.frombuffer(header, np.uint8))
-    with pytest.raises(CheckpointError, match=r"format 2.*upgrade"):
+    with pytest.raises(CheckpointError, match=r"format 3.*upgrade"):
         make_strategy().load_checkpoint(path)
 
 
@@ -228,3 +228,71 @@ def test_metrics_are_saved_as_plain_numbers_or_not_at_all(path):
     with pytest.raises(TypeError, match="str"):
         start(2, {"verdict": "good"})
     assert start(2, None).evaluate_metrics_serverapp[1] == {"accuracy": 0.5, "by-class": [0, 1]}
+
+
+def test_a_resume_in_the_midst_of_failures_and_restarts_equals_an_unbroken_run(path):
+    def stormy(stops):
+        plans = {}
+        for id_seed, stop in enumerate(stops):
+            grid, strategy = Federation(HISTOGRAMS, id_seed=id_seed), make_strategy()
+
+            def set_faults(number, grid=grid):
+                dice = np.random.default_rng(number).random(len(HISTOGRAMS))
+                fails = (dice < 0.3) | (np.arange(len(dice)) < 3) | (20 <= number < 25)
+                grid.faults = {(k, "train"): SILENT for k in np.flatnonzero(fails)}
+                if number == 45:
+                    grid.restart(0)
+
+            set_faults(max(plans, default=0))
+            run(strategy, grid, stop, set_faults, checkpoint=path)
+            plans |= cohorts(strategy)
+        path.unlink()
+        return plans
+
+    assert stormy([7, 22, 40, 60]) == stormy([60])
+
+
+def test_a_second_run_on_the_same_file_is_refused(path):
+    def intrude(number):
+        with pytest.raises(CheckpointError, match="in use by another run"):
+            run(make_strategy(), Federation(HISTOGRAMS), 9, checkpoint=path)
+        with pytest.raises(CheckpointError, match="in use by another run"):
+            make_strategy().save_checkpoint(path, initial_model())
+        strategy.save_checkpoint(path, initial_model())  # the run's own callback may
+
+    strategy = make_strategy()
+    run(strategy, Federation(HISTOGRAMS), 2, intrude, checkpoint=path)
+    assert make_strategy().load_checkpoint(path)["0"].numpy().sum() == pytest.approx(2)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_kill_in_the_midst_of_saving_leaves_nothing_in_the_next_runs_way(path):
+    call = f"troubled_run('FedAvg', 3, 1, checkpoint={str(path)!r})"
+    kill = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9)"
+    script = f"from core.test_checkpoint import troubled_run; {kill}; {call}"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    killed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert killed.returncode == -9
+    backup = path.with_name(f".{path.name}.previous")
+    backup.touch()
+    troubled_run("FedAvg", 1, 1, checkpoint=path)
+    assert set(path.parent.iterdir()) == {path, backup}
+
+
+@pytest.mark.parametrize("name", ["file/run.npz", "folder", "n" * 250])
+def test_a_path_that_cannot_be_written_fails_before_round_1(name, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    grid = Federation(HISTOGRAMS)
+    with pytest.raises(CheckpointError, match="cannot be written"):
+        run(make_strategy(), grid, 1, checkpoint=tmp_path / name)
+    assert not grid.exchanges
+
+
+def test_the_file_holds_neither_zeros_nor_bulky_history(path):
+    histograms = [np.bincount([k, 49_999]) for k in range(20)]
+    run(make_strategy(num_classes=50_000), Federation(histograms), 1, checkpoint=path)
+    assert path.stat().st_size < 70_000
+    path.unlink()
+    run(make_strategy(), Federation(HISTOGRAMS), 200, checkpoint=path)
+    assert path.stat().st_size < 20_000

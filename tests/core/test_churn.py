@@ -8,6 +8,7 @@ from federation import (
     QUERY,
     SILENT,
     Federation,
+    at,
     first_array,
     initial_model,
     make_strategy,
@@ -17,10 +18,6 @@ from federation import (
 )
 from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import FedAvg
-
-
-def at(events):
-    return lambda server_round: events.get(server_round, lambda: None)()
 
 
 def test_newcomers_are_queried_in_bounded_numbers_and_used():
@@ -36,13 +33,13 @@ def test_newcomers_are_queried_in_bounded_numbers_and_used():
     assert set(grid.sent["train"]) == set(range(16))
 
 
-def test_a_silent_newcomer_does_not_hold_up_training_and_is_tried_ever_less():
+def test_a_silent_newcomer_does_not_hold_up_training():
     grid = Federation(one_class_each(4))
     grid.faults[9, QUERY] = SILENT
     # Waiting for it even once would outlast the test suite.
     strategy = make_strategy(FedAvg(), query_timeout=3600)
     run(strategy, grid, 100, at({1: lambda: grid.join(9, [5])}))
-    assert 2 <= grid.sent[QUERY][9] <= 6
+    assert grid.sent[QUERY][9] == 1
     assert not grid.sent["train"][9]
     assert not grid.sent["evaluate"][9]
 
@@ -52,15 +49,15 @@ def test_a_node_silent_in_the_pre_round_joins_once_it_answers(warnings_logged):
     grid.faults[3, QUERY] = SILENT
     run(strategy, grid, 5, at({1: grid.faults.clear}))
     assert warnings_logged("expected histograms from 4 nodes, but found 3")
-    assert rounds_with(strategy, 3) == [4, 5]
+    assert rounds_with(strategy, 3) == [2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(SILENT, "no reply"), (GONE, "error 5")])
 def test_a_failing_node_rests_longer_each_time_with_one_warning(fault, cause, warnings_logged):
     grid, strategy = Federation(one_class_each(8)), make_strategy(max_clients=8)
     grid.faults[0, "train"] = fault
-    run(strategy, grid, 40, at({20: grid.faults.clear}))
-    assert rounds_with(strategy, 0) == [1, 4, 9, 18, *range(35, 41)]
+    run(strategy, grid, 60, at({20: grid.faults.clear}))
+    assert rounds_with(strategy, 0) == [1, 2, 3, 5, 16, *range(49, 61)]
     [warning] = warnings_logged("set aside")
     assert f"node {grid.node_ids[0]} (key '0')" in warning
     assert cause in warning
@@ -70,7 +67,7 @@ def test_failing_evaluation_costs_a_node_only_its_evaluation():
     grid = Federation(one_class_each(4))
     grid.faults[0, "evaluate"] = SILENT
     run(make_strategy(FedAvg()), grid, 20)
-    assert (grid.sent["evaluate"][0], grid.sent["train"][0]) == (4, 20)
+    assert (grid.sent["evaluate"][0], grid.sent["train"][0]) == (5, 20)
 
 
 def test_dropouts_show_in_the_realised_kld():

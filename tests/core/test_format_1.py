@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -12,10 +12,9 @@ from flwr.app import Context, RecordDict
 from flwr.serverapp.strategy import FedAvgM
 
 import flwr_kldselect
-from flwr_kldselect import QuotaSampler, legacy, protocol
+from flwr_kldselect import KLDSelect, QuotaSampler, legacy, protocol
 from flwr_kldselect.cli.main import main
 from flwr_kldselect.report.summary import load_cells, summarise
-from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.sim.config import read_sweep
 from flwr_kldselect.sim.experiment import Experiment
 
@@ -56,9 +55,11 @@ def test_the_flags(command, flags, capsys):
 def test_the_settings_and_their_defaults():
     # A record lacks the settings that are newer than it, so a default can never change.
     recorded = json.loads((SAMPLES / "defaults.json").read_text())
-    for kind in (Experiment, ServerOptions):
-        defaults = {field.name: field.default for field in fields(kind)}
-        assert recorded[kind.__name__].items() <= defaults.items()
+    takers = {"Experiment": [Experiment], "ServerOptions": [KLDSelect, legacy.KLDSelect]}
+    for name, kinds in takers.items():
+        for kind in kinds:
+            defaults = {p.name: p.default for p in signature(kind).parameters.values()}
+            assert recorded[name].items() <= defaults.items()
 
 
 def test_messages_are_read_and_written_as_recorded():

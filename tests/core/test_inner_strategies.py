@@ -1,6 +1,7 @@
 """The table of docs/deployment.md: Flower's strategies under KLDSelect."""
 
 import json
+import time
 
 import numpy as np
 import pytest
@@ -17,8 +18,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.clientapp import ClientApp, mod
 from flwr.serverapp import strategy as flower
 
-from flwr_kldselect import label_source
-from flwr_kldselect.flower import grids
+from flwr_kldselect import FederationError, label_source
 from flwr_kldselect.sim.local_grid import LocalGrid
 
 AWKWARD = {"fraction_train": 0.1, "min_train_nodes": 50, "min_available_nodes": 50}
@@ -85,11 +85,11 @@ def test_privacy_wrappers_work_with_a_warning(name, warnings_logged):
     assert len(warnings_logged("assume uniformly sampled")) == 1
 
 
-def test_noise_scaled_to_a_full_cohort_is_not_released_on_less(warnings_logged):
+def test_noise_scaled_to_a_full_cohort_is_not_released_on_less():
     grid = Federation(MIXED[:4])
     grid.faults[0, "train"] = SILENT
-    assert not first_array(run(make_strategy(private("ServerSideFixedClipping")), grid, 1)).any()
-    assert warnings_logged("needs 4 updates, but found 3")
+    with pytest.raises(FederationError, match="needs 4 updates, but found 3"):
+        run(make_strategy(private("ServerSideFixedClipping")), grid, 1)
 
 
 def test_clashes_are_refused():
@@ -144,13 +144,12 @@ def test_the_inner_strategys_keys_and_config_are_kept():
     assert {"proximal-mu", "server-round", "kldselect-quota"} <= set(message.content["settings"])
 
 
-def test_a_custom_strategy_that_waits_for_more_nodes_cannot_hang_the_run(monkeypatch):
+def test_a_custom_strategy_that_waits_for_more_nodes_cannot_hang_the_run():
     class Waiting(flower.FedAvg):
         def configure_train(self, server_round, arrays, config, grid):
             while len(grid.get_node_ids()) < 50:
-                pass
+                time.sleep(0.1)
 
-    monkeypatch.setattr(grids, "_WAITING_TIME", 0.01)
     with pytest.raises(RuntimeError, match="waiting for more nodes than the 4"):
         run(make_strategy(Waiting()), Federation(MIXED), 1)
 

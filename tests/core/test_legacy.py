@@ -52,7 +52,7 @@ class WiredGrid(LocalGrid):
         return over_the_wire(super().deliver(over_the_wire(message)))
 
 
-def run_legacy(histograms, rounds, *, clients=None, secure=None, **options):
+def run_legacy(histograms, rounds, *, clients=None, secure=None, wrapped=None, **options):
     def client_fn(context):
         partition = context.node_config["partition-id"]
         return (clients or {}).get(partition, Client)(context, histograms[partition]).to_client()
@@ -66,6 +66,7 @@ def run_legacy(histograms, rounds, *, clients=None, secure=None, **options):
         min_available_clients=50,
         initial_parameters=ndarrays_to_parameters([np.zeros(4)]),
         on_fit_config_fn=lambda _: {"lr": 0.1},
+        **(wrapped or {}),
     )
     strategy = KLDSelect(inner, **{"max_clients": 4, "settle_time": 0, **options})
     context = LegacyContext(Context(1, 1, {}, RecordDict(), {}), ServerConfig(rounds), strategy)
@@ -102,11 +103,6 @@ class Diverging(Client):
         return [np.full(4, np.nan)], 20, {}
 
 
-class Chatty(Client):
-    def fit(self, parameters, config):
-        return *super().fit(parameters, config)[:2], {"extra": 1}
-
-
 class Misshapen(Client):
     def fit(self, parameters, config):
         return [np.zeros(5)], 20, {}
@@ -118,13 +114,12 @@ class Misshapen(Client):
         (Crashing, "out of memory"),
         (Diverging, "not finite"),
         (Misshapen, "shape (5,)"),
-        (Chatty, "extra"),
     ],
 )
 def test_a_failing_client_is_rested(client, cause, warnings_logged):
-    strategy, model, _ = run_legacy(one_class_each(8), 4, clients={0: client}, max_clients=8)
-    assert rounds_with(strategy, 0) == [1, 4]
-    assert model.sum() == pytest.approx(4)
+    strategy, model, _ = run_legacy(one_class_each(8), 5, clients={0: client}, max_clients=8)
+    assert rounds_with(strategy, 0) == [1, 2, 3, 5]
+    assert model.sum() == pytest.approx(5)
     assert [cause in warning for warning in warnings_logged("set aside")] == [True]
 
 
@@ -139,6 +134,55 @@ def test_a_bad_loss_or_weight_does_not_spoil_the_round():
     _, model, history = run_legacy(one_class_each(4), 1, clients={0: Sloppy})
     assert model == pytest.approx([0.25] * 4)
     assert history.losses_distributed == [(1, 0)]
+
+
+def strict_mean(results):
+    total = sum(weight for weight, _ in results)
+    return {key: sum(w * m[key] for w, m in results) / total for key in ("accuracy", "auc", "c0")}
+
+
+def sum_of_those_present(results):
+    return {key: sum(m.get(key, 0) for _, m in results) for key in ("c0", "c1")}
+
+
+@pytest.mark.parametrize(
+    ("aggregate", "expected"),
+    [
+        (strict_mean, {"accuracy": 0.25, "auc": 0.8, "c0": 3}),
+        (sum_of_those_present, {"c0": 3, "c1": 3}),
+    ],
+)
+def test_a_metric_that_a_node_lacks_costs_neither_the_node_nor_the_metric(aggregate, expected):
+    class Skewed(Client):
+        def metrics(self):
+            label = int(self.labels[0])
+            return {"accuracy": float(label == 0), "auc": np.nan if label else 0.8, f"c{label}": 3}
+
+        def fit(self, parameters, config):
+            return *super().fit(parameters, config)[:2], self.metrics()
+
+        def evaluate(self, parameters, config):
+            return np.nan if self.labels[0] else 2.0, 20, self.metrics()
+
+    wrapped = {f"{step}_metrics_aggregation_fn": aggregate for step in ("fit", "evaluate")}
+    clients = dict.fromkeys(range(4), Skewed)
+    strategy, _, history = run_legacy(one_class_each(4), 1, clients=clients, wrapped=wrapped)
+    assert len(strategy.plans[1].replied) == 4
+    assert history.losses_distributed == [(1, 2)]
+    for metrics in (history.metrics_distributed, history.metrics_distributed_fit):
+        assert {key: metrics[key][0][1] for key in expected} == pytest.approx(expected)
+
+
+def test_a_round_that_is_never_aggregated_books_nothing_and_blames_nobody(warnings_logged):
+    grid = WiredGrid(ClientApp(lambda context: Client(context, [20, 0, 0, 0]).to_client()))
+    grid.add_node(2, {})
+    manager, strategy = SimpleClientManager(), KLDSelect(settle_time=0)
+    manager.register(GridClientProxy(2, grid, 1))
+    for number in (1, 2):
+        [(_, ins)] = strategy.configure_fit(number, ndarrays_to_parameters([np.zeros(4)]), manager)
+    assert (ins.config["kldselect-offsets"], strategy.plans[1].status) == ("0", "failed")
+    assert warnings_logged("never aggregated")
+    assert not warnings_logged("set aside")
 
 
 def test_a_client_without_get_properties_is_shown_the_lines_to_add():

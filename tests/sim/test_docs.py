@@ -1,9 +1,10 @@
 """The manual's code runs, and its references are complete."""
 
+import doctest
+import inspect
 import re
 import shlex
 import tomllib
-from dataclasses import fields
 
 import pytest
 from federation import Federation, initial_model, make_strategy, one_class_each, run
@@ -14,7 +15,6 @@ from packaging.requirements import Requirement
 from processes import ROOT
 
 import flwr_kldselect
-from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.sim.config import read_sweep
 from flwr_kldselect.sim.experiment import KEYS
 
@@ -38,6 +38,17 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
         assert set(names) > before
 
 
+@pytest.mark.parametrize("name", flwr_kldselect.__all__)
+def test_public_names_show_their_keywords_and_their_examples_run(name):
+    public = getattr(flwr_kldselect, name)
+    if not (inspect.isclass(public) and issubclass(public, Exception)) and name != "Selector":
+        kinds = {parameter.kind for parameter in inspect.signature(public).parameters.values()}
+        assert inspect.Parameter.VAR_KEYWORD not in kinds
+    names = {name: public, "grid": Federation(one_class_each(8)), "arrays": initial_model()}
+    example = doctest.DocTestParser().get_doctest(public.__doc__, names, name, None, 0)
+    assert not doctest.DocTestRunner().run(example).failed
+
+
 @pages_with("sh")
 def test_shell_blocks_run(page, sandbox):
     for block in blocks(page, "sh"):
@@ -57,6 +68,7 @@ def test_every_other_block_has_a_test_of_its_own():
         "experiments.md": ["toml", "text"],  # the text: test_apps.py
         "installation.md": ["toml"],
         "privacy.md": ["text"],
+        "round.md": ["text"],  # a diagram
     }
 
 
@@ -95,13 +107,22 @@ def test_the_example_config_is_valid(tmp_path):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("api.md", [*flwr_kldselect.__all__, *(f.name for f in fields(ServerOptions))]),
+        (
+            "api.md",
+            [*flwr_kldselect.__all__, *inspect.signature(flwr_kldselect.KLDSelect).parameters],
+        ),
         ("experiments.md", set(KEYS) - {"seed"}),
     ],
 )
 def test_every_name_is_documented(page, names):
     text = (ROOT / "docs" / page).read_text()
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/round.md"])
+def test_the_files_that_guide_a_newcomer_exist(page):
+    for name in re.findall(r"`([\w/]+\.py)`", (ROOT / page).read_text()):
+        assert (ROOT / name).exists() or list((ROOT / "flwr_kldselect").rglob(name)), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

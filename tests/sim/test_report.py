@@ -1,12 +1,13 @@
 import csv
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from matplotlib.image import imread
 from small_runs import SMALL
 
 from flwr_kldselect.cli.main import main
-from flwr_kldselect.report import plots, records
-from flwr_kldselect.report.summary import load_cells
+from flwr_kldselect.report import records
 
 
 def write_run(folder, method, seed, accuracies, rounds=6, histograms=((1, 2), (3, 0))):
@@ -69,9 +70,11 @@ def test_a_tiny_loss_is_not_shown_as_minus_zero(tmp_path, capsys):
 
 def test_an_even_split_is_drawn_evenly(tmp_path):
     write_run(tmp_path, "FedAvg", 0, [0.3] * 6, histograms=[[48, 52], [51, 49]])
-    [cell], _ = load_cells(list(tmp_path.rglob("*.jsonl")))
-    [image] = plots._split([cell]).axes[0].images
-    assert image.norm(48) == pytest.approx(image.norm(52), abs=0.05)
+    assert main(["report", str(tmp_path)]) == 0
+    picture = imread(tmp_path / "plots" / "s-split.png")
+    height, width, _ = picture.shape
+    cells = picture[height // 3 : 2 * height // 3, width // 5 : 3 * width // 5, :3]
+    assert np.ptp(cells, axis=(0, 1)).max() < 0.05
 
 
 def test_no_gain_is_given_over_a_baseline_on_another_split(tmp_path):

@@ -58,6 +58,8 @@ def test_selection_settings_take_effect(tmp_path):
     assert sum(cut["samples"]) < sum(whole["samples"])
     dropped = finish(tmp_path, "dropout", dropout=0.3, rounds=20)
     assert 2.5 < np.mean([len(line["clients"]) for line in dropped]) < 4.5
+    outage = finish(tmp_path, "outage", outage_start=2, outage_rounds=3)
+    assert [len(line["clients"]) for line in outage] == [5, 0, 0, 0, 5, 5]
     assert any(
         line["kld"] != line["planned-kld"] for line in finish(tmp_path, "noise", epsilon=0.1)
     )

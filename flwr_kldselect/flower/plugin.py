@@ -1,0 +1,133 @@
+"""What the strategies for Flower's two APIs share: the keywords, and how a round ends."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Generic, TypeVar
+
+from numpy.typing import ArrayLike
+
+from flwr_kldselect.checks import suggesting_keywords
+from flwr_kldselect.flower.wrapped import Wrapped
+from flwr_kldselect.log import listing, logger, one_line
+from flwr_kldselect.selection.oversampling import Oversampling
+from flwr_kldselect.selection.request import Selector
+from flwr_kldselect.server.coordinator import Coordinator
+from flwr_kldselect.server.options import ServerOptions
+from flwr_kldselect.server.outcome import Failure, NodeId, Outcome, Update
+from flwr_kldselect.server.report import RoundReport
+
+_Strategy = TypeVar("_Strategy")
+_Aggregate = TypeVar("_Aggregate")
+# So many failed aggregations in a row are a bug in the app, which must not stay hidden.
+_MAX_FAILURES = 3
+
+
+class Plugin(Generic[_Strategy]):
+    """The base of both ``KLDSelect`` classes, which document the keywords."""
+
+    _coordinator: Coordinator
+
+    @suggesting_keywords
+    def __init__(
+        self,
+        strategy: _Strategy | None = None,
+        *,
+        max_clients: int = ServerOptions.max_clients,
+        kld_threshold: float = ServerOptions.kld_threshold,
+        selector: str | Selector = ServerOptions.selector,
+        seed: int = ServerOptions.seed,
+        min_clients: int = ServerOptions.min_clients,
+        target: str | ArrayLike = ServerOptions.target,
+        min_keep: float = ServerOptions.min_keep,
+        client_budget: int | None = None,
+        round_budget: int | None = None,
+        min_quota: int = ServerOptions.min_quota,
+        oversampling: Oversampling | bool | None = None,
+        num_classes: int | None = None,
+        min_available_nodes: int = ServerOptions.min_available_nodes,
+        wait_timeout: float = ServerOptions.wait_timeout,
+        settle_time: float = ServerOptions.settle_time,
+        query_timeout: float = ServerOptions.query_timeout,
+        max_queries: int = ServerOptions.max_queries,
+        refresh_every: int | None = None,
+        forget_after: int = ServerOptions.forget_after,
+        keep_plans: int = ServerOptions.keep_plans,
+    ) -> None:
+        self._options = ServerOptions.from_arguments(locals())
+        self.strategy = self._checked(strategy)
+        self._wrapped.reconcile(self._options)
+        self._failed_aggregations = 0
+        self._prepare()
+
+    def __repr__(self) -> str:
+        """Return the main settings."""
+        return f"KLDSelect({self.strategy!r}, {self._options})"
+
+    @property
+    def plans(self) -> Mapping[int, RoundReport]:
+        """Return the latest rounds' plans and outcomes, by round."""
+        return MappingProxyType(self._coordinator.journal.reports)
+
+    @property
+    def _wrapped(self) -> Wrapped:
+        return Wrapped(self.strategy)
+
+    def _checked(self, strategy: _Strategy | None) -> _Strategy:
+        """Return the strategy or the default one, or refuse one of the other API."""
+        raise NotImplementedError
+
+    def _prepare(self) -> None:
+        """Set up all that belongs to one run, the coordinator included."""
+        raise NotImplementedError
+
+    def _end_round(
+        self,
+        replies: Mapping[NodeId, Update | Failure],
+        aggregate: Callable[[dict[NodeId, float]], _Aggregate],
+    ) -> _Aggregate | None:
+        """Aggregate by the outcome's weights, and settle. None means that the model is kept."""
+        if not self._coordinator.has_open_round:
+            return None
+        outcome = self._coordinator.read_outcome(replies)
+        aggregated, fault = None, _shortfall(outcome, self._wrapped.needed_updates)
+        if fault is None:
+            try:
+                aggregated = aggregate(outcome.weights)
+                self._failed_aggregations = 0
+            except Exception as error:
+                self._failed_aggregations += 1
+                if self._failed_aggregations >= _MAX_FAILURES:
+                    raise
+                logger.warning("KLDSelect: the wrapped strategy raised an error", exc_info=True)
+                fault = f"aggregation failed with {type(error).__name__}: {one_line(str(error))}"
+        self._coordinator.settle(outcome, fault)
+        return aggregated
+
+    def _end_evaluation(self, asked: Sequence[NodeId], failures: Mapping[NodeId, Failure]) -> None:
+        self._coordinator.settle_evaluation(asked, failures)
+        if failures:
+            logger.info(
+                "KLDSelect: expected %d evaluation replies, found %d usable",
+                *(len(asked), len(asked) - len(failures)),
+            )
+
+    def _note_undefined(self, activity: str, keys: Sequence[str]) -> None:
+        if keys:
+            self._coordinator.journal.warn_once(
+                f"undefined in {activity}",
+                f"some nodes have no finite value for the {activity} metric "
+                f"{listing([repr(key) for key in keys])}. Each is taken over the nodes that do",
+            )
+
+
+def _shortfall(outcome: Outcome, needed: int) -> str | None:
+    found = len(outcome.weights)
+    if found >= needed:
+        return None
+    node_id, member = next((n, m) for n, m in outcome.members.items() if m.cause is not None)
+    count = (
+        f"the wrapped strategy needs {needed} updates, but found {found}"
+        if found
+        else f"expected {len(outcome.members)} updates, found none usable"
+    )
+    return f"{count}. Node {node_id} (key {member.client!r}), for one: {member.cause}"

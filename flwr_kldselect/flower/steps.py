@@ -1,0 +1,135 @@
+"""The four steps of a round in Flower's Message API, which any loop can call."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, Strategy
+
+from flwr_kldselect.checks import brief
+from flwr_kldselect.flower.grid_channel import GridChannel
+from flwr_kldselect.flower.grids import GridView
+from flwr_kldselect.flower.messages import drafted, with_quotas
+from flwr_kldselect.flower.metrics import only_defined
+from flwr_kldselect.flower.plugin import Plugin
+from flwr_kldselect.flower.replies import ReplyScreen, UsableReply, fill_gaps
+from flwr_kldselect.log import logger
+from flwr_kldselect.server.coordinator import Coordinator
+from flwr_kldselect.server.outcome import NodeId, Update
+from flwr_kldselect.server.report import as_metrics
+
+
+class Steps(Plugin[Strategy], Strategy):
+    """All of ``KLDSelect`` but its own loop and its checkpoints."""
+
+    _completed_rounds: int
+    _timeout: float | None
+    # The checkpoint that was loaded, until a round moves on from it.
+    _just_loaded: Path | None
+
+    @property
+    def completed_rounds(self) -> int:
+        """Return the last round that was aggregated, here or before a checkpoint."""
+        return self._completed_rounds
+
+    def summary(self) -> None:
+        """Log the settings, then the wrapped strategy's."""
+        logger.info("\t├──> KLDSelect: %s", self._options)
+        logger.info("\t├──> It replaces the train sampling of %s:", type(self.strategy).__name__)
+        self.strategy.summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """Plan the round, and return one message with its own quota for each member."""
+        self._channel.grid, self._just_loaded = grid, None
+        messages = []
+        if quotas := self._coordinator.plan(server_round):
+            wrapped, view = self._wrapped, GridView(grid, [int(node_id) for node_id in quotas])
+            configure = partial(self.strategy.configure_train, server_round, arrays, config, view)
+            with wrapped.training_all(len(quotas)):
+                drafts = drafted(configure, config, self._timeout)
+            if not drafts:
+                raise RuntimeError(
+                    f"{type(self.strategy).__name__}.configure_train returned no message for "
+                    f"a cohort of {len(quotas)}"
+                )
+            messages = with_quotas(drafts, quotas, wrapped.setting("configrecord_key", "config"))
+        self._train_screen.expect(messages)
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Aggregate the usable replies, each weighted by at most its quota."""
+        wrapped = self._wrapped
+        passed, failures = self._train_screen.screen(replies, wrapped)
+
+        def aggregate(weights: dict[NodeId, float]) -> tuple[ArrayRecord | None, MetricRecord]:
+            usable = [replace(passed[node_id], weight=w) for node_id, w in weights.items()]
+            for reply in usable:
+                reply.metrics[wrapped.weight_key] = reply.weight
+            corrections = self._fill_gaps("train", usable)
+            arrays, own = self.strategy.aggregate_train(server_round, [r.message for r in usable])
+            return arrays, MetricRecord(only_defined({**(own or {}), **corrections}))
+
+        updates = {n: Update(reply.weight, reply.histogram) for n, reply in passed.items()}
+        arrays, metrics = self._end_round({**updates, **failures}, aggregate) or (None, None)
+        self._completed_rounds = server_round
+        return arrays, MetricRecord({**(metrics or {}), **as_metrics(self._coordinator.latest)})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """Let the wrapped strategy sample among the nodes that answer, with no quotas."""
+        wrapped, messages = self._wrapped, []
+        if wrapped.evaluates:
+            unfit = self._coordinator.unfit_for_evaluation()
+            node_ids = [node_id for node_id in grid.get_node_ids() if node_id not in unfit]
+            view = GridView(grid, node_ids)
+            configure = partial(
+                self.strategy.configure_evaluate, server_round, arrays, config, view
+            )
+            with wrapped.evaluating_among(len(node_ids)):
+                messages = drafted(configure, config, self._timeout) if node_ids else []
+        self._evaluate_screen.expect(messages)
+        return messages
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        """Aggregate the usable replies, each metric over the nodes that have it."""
+        passed, failures = self._evaluate_screen.screen(replies, self._wrapped)
+        self._end_evaluation([*passed, *failures], failures)
+        if not (usable := [reply for reply in passed.values() if reply.weight]):
+            return None
+        corrections = self._fill_gaps("evaluate", usable)
+        metrics = self.strategy.aggregate_evaluate(server_round, [r.message for r in usable])
+        return None if metrics is None else MetricRecord(only_defined({**metrics, **corrections}))
+
+    def _checked(self, strategy: Strategy | None) -> Strategy:
+        if not isinstance(strategy, Strategy | None):
+            raise TypeError(
+                "strategy must be an instance from flwr.serverapp.strategy, got "
+                f"{brief(strategy)}. For flwr.server.strategy, use flwr_kldselect.legacy"
+            )
+        return FedAvg() if strategy is None else strategy
+
+    def _prepare(self) -> None:
+        self._channel = GridChannel()
+        self._coordinator = Coordinator(self._options, self._channel)
+        self._train_screen = ReplyScreen(is_train=True)
+        self._evaluate_screen = ReplyScreen(is_train=False)
+        self._completed_rounds = self._failed_aggregations = 0
+        self._timeout = None
+        self._just_loaded = None
+
+    def _fill_gaps(self, activity: str, replies: list[UsableReply]) -> dict[str, object]:
+        wrapped = self._wrapped
+        aggregate_fn = wrapped.setting(f"{activity}_metrics_aggr_fn", None)
+        keys, corrections = fill_gaps(replies, wrapped.weight_key, aggregate_fn)
+        self._note_undefined(activity, keys)
+        return corrections

@@ -1,0 +1,33 @@
+"""What a round is planned from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flwr_kldselect.selection.counts import Ints, Table
+
+
+@dataclass(frozen=True, eq=False)
+class RoundInputs:
+    """Built anew for each round. The planner does not learn the reasons behind them.
+
+    Attributes
+    ----------
+    histograms : ndarray
+        What each client holds.
+    limits : int or ndarray, optional
+        The most samples that a client may give: one number for all, or one for each.
+    barred : sequence of int
+        The rows that may not be picked.
+    """
+
+    histograms: Table
+    limits: Ints | int | None = None
+    barred: Sequence[int] = ()
+
+    def available(self) -> Table:
+        """Return the histograms, with rows of zeros for the barred clients."""
+        if not self.barred:
+            return self.histograms
+        table = self.histograms.copy()
+        table[list(self.barred)] = 0
+        return table

@@ -1,0 +1,62 @@
+"""What came of a round's messages."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from flwr_kldselect.protocol import Histogram
+from flwr_kldselect.selection.counts import Floats
+
+# The Message API numbers its nodes, and the legacy API names them.
+NodeId = int | str
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the round needs to know of a well-formed train reply."""
+
+    num_examples: float
+    histogram: Histogram | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a node gave nothing usable. A silent one has cost a whole timeout."""
+
+    cause: str
+    is_silent: bool = False
+
+
+@dataclass(frozen=True)
+class MemberOutcome:
+    """How one member's round went.
+
+    Attributes
+    ----------
+    client : str
+        Its stable key.
+    status : str
+        ``trained``, ``failed`` if it sent an error or a bad reply, or ``silent``.
+    samples : int or float
+        What its update counts for: the number that it reported, but at most its quota.
+    cause : str or None
+        Why it did not train.
+    """
+
+    client: str
+    status: Literal["trained", "failed", "silent"]
+    samples: float = 0
+    cause: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """The members in the plan's order, and a row for each of what it trained on, by class."""
+
+    members: dict[NodeId, MemberOutcome]
+    trained: Floats
+    is_verified: bool
+
+    @property
+    def weights(self) -> dict[NodeId, float]:
+        """Return the weight of each update that is to be aggregated."""
+        return {n: m.samples for n, m in self.members.items() if m.status == "trained"}

@@ -1,0 +1,64 @@
+"""A metric that some nodes lack is taken over the others, and costs no node its say."""
+
+import numpy as np
+import pytest
+from federation import GONE, Federation, make_strategy, run
+from flwr.app import MetricRecord
+from flwr.serverapp.strategy import FedAvg
+
+NAN, INF = float("nan"), float("inf")
+
+
+@pytest.fixture(params=["train", "evaluate"])
+def aggregated(request):
+    """Return a function of three nodes' metrics, whose weights are 10, 30 and 60."""
+
+    def aggregate(*nodes, aggregate_fn=None):
+        grid, step = Federation([[10], [30], [60]]), request.param
+        for k, own in enumerate(nodes):
+            grid.faults[k, step] = lambda content, k=k, own=own: content["metrics"].update(
+                {"accuracy": float(k == 2), **own}
+            )
+        strategy = make_strategy(FedAvg(**{f"{step}_metrics_aggr_fn": aggregate_fn}))
+        return getattr(run(strategy, grid, 1), f"{step}_metrics_clientapp")[1]
+
+    return aggregate
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ([{"m": 1.0}, {"m": 0.0}, {"m": NAN}], 0.25),
+        ([{"m": 1.0}, {"m": 0.0}, {"m": INF}], 0.25),
+        ([{"m": 1}, {"m": 0}, {}], 0.25),
+        ([{"m": 1.0}, {"m": 0.0}, {"m": [5.0, 5.0]}], 0.25),
+        ([{"m": [1.0, NAN]}, {"m": [0.0, 1.0]}, {"m": [NAN, 4.0]}], [0.25, 3]),
+        ([{"m": [1]}, {"m": [0, 7]}, {"m": []}], [0.25, 7]),
+        ([{"m": NAN}, {"m": NAN}, {}], None),
+    ],
+    ids=["NaN", "infinite", "missing", "odd kind", "entries", "lengths", "nowhere"],
+)
+def test_it_is_the_mean_over_the_nodes_that_have_it(aggregated, nodes, expected, warnings_logged):
+    metrics = aggregated(*nodes)
+    assert metrics["accuracy"] == pytest.approx(0.6)
+    assert metrics.get("m") == pytest.approx(expected)
+    assert len(warnings_logged("metric 'm'")) == 1
+    assert not warnings_logged("set aside")
+
+
+def test_a_function_that_sums_and_names_its_keys_sees_no_invented_counts(aggregated):
+    def sums(contents, _):
+        keys = ("accuracy", "hits-0", "hits-1")
+        return MetricRecord({key: sum(c["metrics"][key] for c in contents) for key in keys})
+
+    metrics = aggregated(
+        {"hits-0": 3}, {"hits-0": 4, "hits-1": 5}, {"hits-1": 6}, aggregate_fn=sums
+    )
+    assert [metrics[key] for key in ("accuracy", "hits-0", "hits-1")] == [1, 7, 11]
+
+
+def test_a_node_that_cannot_train_is_still_evaluated():
+    grid = Federation(10 * np.eye(4, dtype=int))
+    grid.faults[0, "train"] = GONE
+    run(make_strategy(FedAvg()), grid, 12)
+    assert grid.sent["evaluate"][0] == 12

@@ -1,0 +1,219 @@
+"""A strategy of the user's own does under KLDSelect what it does alone."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from federation import Federation, first_array, initial_model, make_strategy, one_class_each, run
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp, mod
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+
+from flwr_kldselect import label_source
+from flwr_kldselect.sim.local_grid import LocalGrid
+
+
+def model(**sizes):
+    return ArrayRecord({name: Array(np.zeros(size)) for name, size in sizes.items()})
+
+
+def values(arrays):
+    return {name: array.numpy().tolist() for name, array in arrays.items()}
+
+
+def federation(edit=lambda k, content: None):
+    """Return four nodes that add 1 to every array that they get, and then edit the reply."""
+    app = ClientApp()
+    label_source(app)(lambda context: [0, 1])
+
+    @app.train()
+    def train(message, context):
+        content = RecordDict({"metrics": MetricRecord({"num-examples": 2})})
+        for name, record in message.content.array_records.items():
+            content[name] = ArrayRecord({k: Array(a.numpy() + 1) for k, a in record.items()})
+        edit(context.node_config["partition-id"], content)
+        return Message(content, reply_to=message)
+
+    grid = LocalGrid(app)
+    for k in range(4):
+        grid.add_node(2 + k, {"partition-id": k})
+    return grid
+
+
+class Halving(FedAvg):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def configure_train(self, server_round, arrays, config, grid):
+        config["lr"] = config.get("lr", 1.0) / 2
+        config["notes"] = [*config.get("notes", []), bytes([server_round])]
+        self.seen.append((config["lr"], config["notes"]))
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def configure_evaluate(self, server_round, arrays, config, grid):
+        config["count"] = config.get("count", 0) + 1
+        self.seen.append(config["count"])
+        return super().configure_evaluate(server_round, arrays, config, grid)
+
+
+@pytest.mark.parametrize("config", [None, {}, {"lr": 8.0}])
+def test_changes_to_the_configs_last_even_across_resumes(config, tmp_path):
+    def start(strategy, rounds, **arguments):
+        given = None if config is None else ConfigRecord(dict(config))
+        run(strategy, Federation(one_class_each(4)), rounds, train_config=given, **arguments)
+
+    start(alone := Halving(), 6)
+    wrapped = Halving()
+    for rounds in (2, 4, 6):
+        start(make_strategy(wrapped), rounds, checkpoint=tmp_path / "run.npz")
+    assert wrapped.seen == alone.seen
+
+
+def test_a_value_that_the_user_changes_for_the_resume_wins(tmp_path):
+    inner, grid = Halving(), Federation(one_class_each(4))
+    for rounds, rate in ((1, 8.0), (2, 1.0)):
+        arguments = {"train_config": ConfigRecord({"lr": rate}), "checkpoint": tmp_path / "c"}
+        run(make_strategy(inner), grid, rounds, **arguments)
+    assert [seen[0] for seen in inner.seen[::2]] == [4, 0.5]
+
+
+class HeadOnly(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        self.whole = arrays
+        part = ArrayRecord({"w": arrays["w"]}) if server_round > 1 else arrays
+        return super().configure_train(server_round, part, config, grid)
+
+    def aggregate_train(self, server_round, replies):
+        part, metrics = super().aggregate_train(server_round, replies)
+        return ArrayRecord({**self.whole, **part}), metrics
+
+
+class ControlVariates(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        messages = list(super().configure_train(server_round, arrays, config, grid))
+        messages[0].content["control"] = model(c=5)
+        return messages
+
+    def aggregate_train(self, server_round, replies):
+        replies = list(replies)
+        for reply in replies:
+            assert values(reply.content.pop("control")) == {"c": [1] * 5}
+            assert reply.content.pop("norms")["c"] == 2
+        return super().aggregate_train(server_round, replies)
+
+
+def keep_private(k, content):
+    content["arrays"].pop("bn", None)
+
+
+def add_norms(k, content):
+    content["norms"] = MetricRecord({"c": 2})
+
+
+@pytest.mark.parametrize(
+    ("inner", "edit"),
+    [
+        (FedAvg, keep_private),
+        (HeadOnly, keep_private),
+        (HeadOnly, lambda k, content: None),
+        (ControlVariates, add_norms),
+    ],
+)
+def test_parts_of_the_model_and_further_records_pass(inner, edit, tmp_path, warnings_logged):
+    alone = inner(fraction_evaluate=0.0).start(federation(edit), model(w=3, bn=2), 3)
+    for rounds in (2, 3):
+        strategy = make_strategy(inner(fraction_evaluate=0.0))
+        result = strategy.start(
+            federation(edit), model(w=3, bn=2), rounds, checkpoint=tmp_path / "c"
+        )
+    assert values(result.arrays) == values(alone.arrays)
+    assert not warnings_logged("set aside")
+
+
+def test_a_node_that_forgets_a_further_record_is_the_odd_one():
+    strategy = make_strategy(ControlVariates(fraction_evaluate=0.0))
+    strategy.start(federation(lambda k, content: k and add_norms(k, content)), model(w=3), 1)
+    assert sorted(strategy.plans[1].replied) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("seats", [1, 4])
+def test_nodes_that_drop_a_layer_by_mistake_cannot_take_it_from_the_model(seats):
+    grid = federation(lambda k, content: k != 0 and keep_private(k, content))
+    strategy = make_strategy(max_clients=seats, selector="paper" if seats == 1 else "balanced")
+    assert set(strategy.start(grid, model(w=3, bn=2), 8).arrays) == {"w", "bn"}
+
+
+def test_an_overridden_start_is_named(warnings_logged):
+    make_strategy(Halving())
+    assert not warnings_logged()
+    make_strategy(type("Saving", (FedAvg,), {"start": lambda *_: None})())
+    [warning] = warnings_logged("Saving overrides start(), which is not run")
+    assert "on_round" in warning
+
+
+@pytest.mark.skipif(not hasattr(Grid, "get_nodes"), reason="older Flower has no get_nodes")
+def test_the_view_of_the_grid_has_the_cohorts_true_details():
+    class Detailed(Federation):
+        def get_nodes(self):
+            return [type(n)(node_id=n.node_id, status="online") for n in super().get_nodes()]
+
+    class Curious(FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            self.seen = {node.node_id: node.status for node in grid.get_nodes()}
+            return super().configure_train(server_round, arrays, config, grid)
+
+    strategy = make_strategy(Curious())
+    run(strategy, Detailed(one_class_each(8)), 1)
+    assert strategy.strategy.seen == dict.fromkeys(strategy.plans[1].node_ids, "online")
+
+
+class OwnDp(mod.LocalDpMod):
+    def __call__(self, message, context, call_next):
+        return super().__call__(message, context, call_next)
+
+
+DP = OwnDp(clipping_norm=10, sensitivity=1e-6, epsilon=1, delta=0.1)
+
+
+@pytest.mark.parametrize(
+    "privacy",
+    [DP, DP.__call__, partial(DP), partial(mod.fixedclipping_mod), partial(OwnDp.__call__, DP)],
+)
+def test_privacy_mods_skip_the_query_in_any_guise_and_other_mods_do_not(privacy):
+    seen = []
+
+    def spy(message, context, call_next):
+        seen.append(message.metadata.message_type)
+        return call_next(message, context)
+
+    grid = Federation(one_class_each(2), mods=[partial(spy), privacy])
+    result = run(make_strategy(), grid, 1, train_config=ConfigRecord({"clipping_norm": 10.0}))
+    assert first_array(result)[:2] == pytest.approx([0.5, 0.5], abs=1e-3)
+    assert seen == ["query.kldselect"] * 2 + ["train"] * 2
+
+
+@pytest.mark.parametrize(("timeout", "life"), [(20, 30), (3600, 3660), (None, 43200)])
+def test_messages_expire_soon_after_their_round(timeout, life):
+    lives = set()
+
+    def note(message, context, call_next):
+        if not message.metadata.message_type.startswith("query"):
+            lives.add((message.metadata.message_type, message.metadata.ttl))
+        return call_next(message, context)
+
+    run(make_strategy(FedAvg()), Federation(one_class_each(2), mods=[note]), 1, timeout=timeout)
+    assert lives == {("train", life), ("evaluate", life)}
+
+
+def test_a_reply_to_an_earlier_round_is_left_out():
+    grid, strategy, arrays = Federation(one_class_each(4)), make_strategy(), initial_model()
+    stale = []
+    for number in (1, 2):
+        messages = strategy.configure_train(number, arrays, ConfigRecord(), grid)
+        replies = grid.send_and_receive(messages)
+        arrays, _ = strategy.aggregate_train(number, stale + replies[1:])
+        stale = replies
+    assert arrays["0"].numpy().sum() == pytest.approx(2)
+    assert [member.status for member in strategy.plans[2].outcomes].count("silent") == 1
