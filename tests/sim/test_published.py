@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from manual import blocks
 from processes import ROOT
+from small_runs import finish, plans
 
 from flwr_kldselect import ServerMuon, select
 from flwr_kldselect.report.folder import write_report
 from flwr_kldselect.report.records import read_record
-from flwr_kldselect.report.summary import load_cells
+from flwr_kldselect.report.summary import load_cells, summarise
 from flwr_kldselect.sim.config import read_sweep
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.strategies import build_strategy, selection_options
@@ -95,6 +96,26 @@ def test_the_benchmarks_differences_are_made_from_the_records(finals):
         method, reference = name.split(" over ")
         gains = finals[method, split] - finals[reference, split]
         assert figure == f"{gains.mean():+.1f} ± {gains.std(ddof=1):.1f}", (name, split)
+
+
+def test_the_plugin_keeps_up_with_fedavg_on_every_failing_fleet():
+    rows = summarise(load_cells(list((RESULTS / "failures").rglob("*.jsonl")))[0])
+    ours = {row.split: row for row in rows if row.method == "KLDSelect"}
+    printed = printed_figures("docs/benchmark.md", "When nodes fail")
+    assert len(printed) == len(ours) == 15
+    for cell, figure in printed.items():
+        row = ours[", ".join(cell)]
+        assert figure == f"{row.accuracy:.1f} ({row.gain:+z.1f})", cell
+        assert row.seeds == 5
+        assert row.gain > -2
+
+
+@pytest.mark.parametrize("split", ["10-nodes-50-dropouts", "50-nodes-outage"])
+def test_the_recorded_failures_are_still_met_in_the_same_way(split, tmp_path):
+    """If this fails, rests have changed, and the runs with failures must be made again."""
+    record = read_record(RESULTS / "failures" / split / "kldselect" / "seed-1.jsonl")
+    experiment = Experiment.from_settings(record.header["config"])
+    assert plans(finish(tmp_path, **vars(experiment))) == plans(record.rounds)
 
 
 def test_the_benchmarks_commands_run_on_small_data(sandbox):
