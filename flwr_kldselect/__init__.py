@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from flwr_kldselect.client.sampler import QuotaSampler
     from flwr_kldselect.client.source import label_source
     from flwr_kldselect.flower.strategy import KLDSelect
-    from flwr_kldselect.optimisers.muon import ServerMuon
+    from flwr_kldselect.optimisers.strategies import ServerMuon, ServerShampoo
     from flwr_kldselect.server.census import FederationError
     from flwr_kldselect.server.checkpoint import CheckpointError
     from flwr_kldselect.server.outcome import MemberOutcome
@@ -37,6 +37,7 @@ __all__ = [
     "SelectionState",
     "Selector",
     "ServerMuon",
+    "ServerShampoo",
     "label_source",
     "select",
 ]
@@ -50,7 +51,8 @@ _LAZY_MODULES = {
     "MemberOutcome": "server.outcome",
     "RoundReport": "server.report",
     "KLDSelect": "flower.strategy",
-    "ServerMuon": "optimisers.muon",
+    "ServerMuon": "optimisers.strategies",
+    "ServerShampoo": "optimisers.strategies",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from mypy

@@ -4,10 +4,10 @@ import codecs
 import glob
 import os
 import re
-import sqlite3
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,19 +43,25 @@ def remove_drafts(path: Path) -> None:
 def locked(path: Path) -> Iterator[None]:
     """Hold a path against other processes and threads, or raise ``BlockingIOError``."""
     lock = path.with_name(f".{path.name}.lock")
-    # SQLite is the standard library's one portable file lock. The system frees it at a kill.
-    with ExitStack() as stack:
-        try:
-            holder = stack.enter_context(closing(sqlite3.connect(lock, timeout=0)))
-            holder.execute("PRAGMA journal_mode = OFF")
-            holder.execute("BEGIN EXCLUSIVE")
-        except sqlite3.Error as error:
-            kind = BlockingIOError if error.sqlite_errorcode == sqlite3.SQLITE_BUSY else OSError
-            raise kind(f"cannot lock {lock}: {error}") from None
+    # The system frees the lock when its process is killed. The file alone means nothing.
+    with lock.open("ab") as file:
+        if sys.platform == "win32":
+            import msvcrt
+
+            try:
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            except PermissionError:
+                raise BlockingIOError from None
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not (lock.exists() and os.path.samestat(os.fstat(file.fileno()), lock.stat())):
+            raise BlockingIOError  # its holder has removed it meanwhile
         try:
             yield
         finally:
-            with suppress(OSError):  # Windows keeps an open file, which does no harm
+            with suppress(OSError):  # Windows keeps an open file
                 lock.unlink()
 
 

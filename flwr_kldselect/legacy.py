@@ -9,8 +9,9 @@ from flwr_kldselect import protocol
 from flwr_kldselect.client.histogram import node_histogram
 from flwr_kldselect.client.labels import Labels
 from flwr_kldselect.flower.legacy import KLDSelect
+from flwr_kldselect.optimisers.legacy import ServerMuon, ServerShampoo
 
-__all__ = ["KLDSelect", "histogram_properties"]
+__all__ = ["KLDSelect", "ServerMuon", "ServerShampoo", "histogram_properties"]
 
 
 def histogram_properties(

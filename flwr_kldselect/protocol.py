@@ -17,6 +17,8 @@ QUERY_ACTION = "kldselect"
 QUERY_TYPE = f"query.{QUERY_ACTION}"
 # The name of the ConfigRecord that holds a query or a histogram.
 RECORD = "kldselect"
+# The ConfigRecord of a train reply, and its key, that say how many batches the quota was cut into.
+STEPS_RECORD, STEPS_TAKEN = "kldselect-steps", "kldselect-steps-taken"
 # A node without data cannot train, so only its error can say that the data is gone.
 NO_SAMPLES = "the server sent a quota, but this node has no samples"
 
@@ -36,6 +38,7 @@ _QUOTA = "kldselect-quota"
 _OFFSETS = "kldselect-offsets"
 _SEED = "kldselect-seed"
 _ROUND = "kldselect-round"
+_LOCAL_STEPS = "kldselect-local-steps"
 HISTOGRAM_KEYS = frozenset({_VERSION, _ID, _HISTOGRAM, _NOISY})
 
 Fields = dict[str, bool | int | str | list[int]]
@@ -52,12 +55,13 @@ class Histogram:
 
 @dataclass(frozen=True, eq=False)
 class Quota:
-    """What to draw of each class, and how much of each was asked for before."""
+    """What to draw of each class, and how much of each was trained before."""
 
     counts: Ints
     offsets: Ints
     seed: int
     server_round: int
+    local_steps: int | None = None
 
 
 def encode_query(num_classes: int | None) -> Fields:
@@ -106,7 +110,9 @@ def decode_histogram(fields: Mapping[str, object]) -> Histogram:
 
 def encode_quota(quota: Quota) -> Fields:
     """Return the fields that are added to a node's train config."""
+    steps: Fields = {} if quota.local_steps is None else {_LOCAL_STEPS: quota.local_steps}
     return {
+        **steps,
         _VERSION: VERSION,
         _QUOTA: quota.counts.tolist(),
         _OFFSETS: quota.offsets.tolist(),
@@ -132,6 +138,9 @@ def decode_quota(fields: Mapping[str, object]) -> Quota:
         offsets,
         seed=check_whole(_SEED, _field(fields, _SEED), 0),
         server_round=check_whole(_ROUND, _field(fields, _ROUND), 0),
+        local_steps=check_whole(_LOCAL_STEPS, fields[_LOCAL_STEPS], 1)
+        if _LOCAL_STEPS in fields
+        else None,
     )
 
 

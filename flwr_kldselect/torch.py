@@ -48,6 +48,7 @@ def with_quota(
     ``num-examples``. It reshuffles for each epoch and drops nothing, whatever
     ``shuffle``, ``sampler`` and ``drop_last`` were. BatchNorm fails on a batch of one,
     so a last such batch joins the one before it, and a quota of one sample is doubled.
+    If the server sent ``local_steps``, an epoch has so many batches, whatever ``batch_size`` was.
 
     Parameters
     ----------
@@ -86,7 +87,11 @@ def with_quota(
         **{name: getattr(loader, name) for name in _LOADER_SETTINGS if hasattr(loader, name)},
     )
     # Passing it to the constructor would blank `batch_size`, which training code reads.
-    vars(rebuilt)["batch_sampler"] = _Batches(positions, loader.batch_size)
+    vars(rebuilt)["batch_sampler"] = (
+        _Steps(sampler, positions)
+        if sampler.local_steps
+        else _Batches(positions, loader.batch_size)
+    )
     return rebuilt
 
 
@@ -125,6 +130,22 @@ class _Batches(Sampler[list[int]]):
         for start in self._starts:
             is_last = start == self._starts[-1]
             yield order[start : None if is_last else start + self._batch_size]
+
+
+class _Steps(Sampler[list[int]]):
+    """As many batches as the server asked for."""
+
+    def __init__(self, sampler: QuotaSampler, positions: _Positions) -> None:
+        self._sampler = sampler
+        self._indices = positions.indices
+
+    def __len__(self) -> int:
+        return min(self._sampler.local_steps or 1, len(self._sampler))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for batch in self._sampler.batches():
+            # Doubling a lone sample spares BatchNorm, and leaves a mean loss as it is.
+            yield np.searchsorted(self._indices, batch).tolist() * (2 if len(batch) == 1 else 1)
 
 
 class LogitAdjustedLoss(torch.nn.Module):

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_whole
@@ -37,6 +37,8 @@ class QuotaSampler:
         The round's indices, in the first epoch's order.
     class_counts : ndarray
         How many of them belong to each class.
+    local_steps : int or None
+        How many batches the server wants them cut into, if it says.
     """
 
     def __init__(
@@ -54,6 +56,8 @@ class QuotaSampler:
         else:
             self._drawn = _draw(quota, numbers)
             self._seed = [quota.seed, quota.server_round]
+        self.local_steps = None if quota is None else quota.local_steps
+        self._config = quota_config(message)
         self._epoch = 0
         self.indices = self._shuffled(0)
         self.class_counts = np.bincount(
@@ -66,13 +70,33 @@ class QuotaSampler:
 
     def __iter__(self) -> Iterator[int]:
         """Yield the same samples in each epoch, in a new order."""
-        order = self._shuffled(self._epoch)
-        self._epoch += 1
-        yield from order.tolist()
+        yield from self._next_order().tolist()
+
+    def batches(self, batch_size: int | None = None) -> list[Ints]:
+        """Return the next epoch's indices in batches, for one optimiser step each.
+
+        If the server sent ``local_steps``, there are so many, of even size, or one for each
+        sample if that is fewer. Otherwise they have ``batch_size``, or all are in one.
+        """
+        order = self._next_order()
+        size = len(order) if batch_size is None else check_whole("batch_size", batch_size, 1)
+        if not len(order):
+            return []
+        if self.local_steps is None:
+            return np.split(order, range(size, len(order), size))
+        # For label_source to pass on, so that the server knows that it was heeded.
+        if isinstance(self._config, ConfigRecord):
+            taken = int(str(self._config.get(protocol.STEPS_TAKEN, 0)))
+            self._config[protocol.STEPS_TAKEN] = taken + self.local_steps
+        return np.array_split(order, min(self.local_steps, len(order)))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass use the order of this epoch, counted from 0."""
         self._epoch = check_whole("epoch", epoch, 0)
+
+    def _next_order(self) -> Ints:
+        self._epoch += 1
+        return self._shuffled(self._epoch - 1)
 
     def _shuffled(self, epoch: int) -> Ints:
         return np.random.default_rng([1, *self._seed, epoch]).permutation(self._drawn)
@@ -80,10 +104,13 @@ class QuotaSampler:
 
 def find_quota(message: Instructions) -> protocol.Quota | None:
     """Return the quota in a train message or config, if there is one."""
-    for config in _configs(message):
-        if protocol.has_quota(config):
-            return protocol.decode_quota(config)
-    return None
+    config = quota_config(message)
+    return None if config is None else protocol.decode_quota(config)
+
+
+def quota_config(message: Instructions) -> Mapping[str, object] | None:
+    """Return the config that holds a message's quota, if there is one."""
+    return next(filter(protocol.has_quota, _configs(message)), None)
 
 
 def _configs(message: object) -> list[Mapping[str, object]]:

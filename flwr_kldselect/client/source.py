@@ -13,7 +13,7 @@ from flwr_kldselect.client.histogram import node_histogram
 from flwr_kldselect.client.hooks import Handler, add_mod, add_query
 from flwr_kldselect.client.labels import Labels, as_class_numbers, check_classes
 from flwr_kldselect.client.privacy import Privacy
-from flwr_kldselect.client.sampler import find_quota
+from flwr_kldselect.client.sampler import quota_config
 
 LabelsFn = Callable[[Context], Labels]
 
@@ -50,7 +50,7 @@ def label_source(
     def register(labels_fn: LabelsFn) -> LabelsFn:
         responder = _Responder(labels_fn, classes)
         add_query(app, protocol.QUERY_ACTION, responder.answer)
-        add_mod(app, responder.attach_histogram)
+        add_mod(app, responder.add_to_reply)
         if classes is None:
             return labels_fn
 
@@ -76,12 +76,18 @@ class _Responder:
         content = RecordDict({protocol.RECORD: self._record(context, num_classes)})
         return Message(content, reply_to=message)
 
-    def attach_histogram(self, message: Message, context: Context, call_next: Handler) -> Message:
+    def add_to_reply(self, message: Message, context: Context, call_next: Handler) -> Message:
         is_train = message.metadata.message_type.startswith("train")
-        has_quota = is_train and find_quota(message) is not None
+        config = quota_config(message) if is_train else None
+        if config is not None:
+            protocol.decode_quota(config)  # refuses a version that is unknown
         reply = call_next(message, context)
-        if has_quota and reply.has_content() and not Privacy.from_node_config(context.node_config):
+        if config is None or not reply.has_content():
+            return reply
+        if not Privacy.from_node_config(context.node_config):
             reply.content[protocol.RECORD] = self._record(context, None)
+        if isinstance(steps := config.get(protocol.STEPS_TAKEN), int):
+            reply.content[protocol.STEPS_RECORD] = ConfigRecord({protocol.STEPS_TAKEN: steps})
         return reply
 
     def _record(self, context: Context, num_classes: int | None) -> ConfigRecord:

@@ -7,6 +7,7 @@ from typing import Self
 
 from flwr_kldselect.checks import brief
 from flwr_kldselect.server.outcome import Failure, NodeId
+from flwr_kldselect.server.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,19 @@ class LayoutVote:
         self._has_seen_whole_model = False
 
     def outvoted(
-        self, layouts: Mapping[NodeId, Layout], *, guards_model: bool = False
+        self, layouts: Mapping[NodeId, Layout], asked: int, *, guards_model: bool
     ) -> dict[NodeId, Failure]:
         """Return the nodes that must yield.
 
-        Flower's own strategies would lose for good an array that the replies lack. So with
-        ``guards_model``, once any node has returned the whole model, all must.
+        Flower's own aggregations would lose for good an array that the replies lack. So with
+        ``guards_model``, it takes two nodes to change the model's form, and once any node has
+        returned the whole model, all must.
         """
         self._has_seen_whole_model |= any(not layout.deviations for layout in layouts.values())
-        must_be_whole = guards_model and self._has_seen_whole_model
-        votes = Counter(v for v in layouts.values() if not (must_be_whole and v.deviations))
-        last = self._usual
+        votes, last = Counter(layouts.values()), self._usual
+        for layout in [layout for layout in votes if layout.deviations and guards_model]:
+            if self._has_seen_whole_model or (layout != last and votes[layout] < min(2, asked)):
+                del votes[layout]
         self._usual = max(
             votes, key=lambda v: (votes[v], v == last, not v.deviations), default=last
         )
@@ -52,6 +55,17 @@ class LayoutVote:
             for node_id, layout in layouts.items()
             if layout != usual
         }
+
+    def snapshot(self) -> Snapshot:
+        """Return what earlier rounds have shown."""
+        usual = self._usual and [sorted(self._usual.traits), sorted(self._usual.deviations)]
+        return Snapshot({"usual": usual, "has-seen-whole-model": self._has_seen_whole_model})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Take back what ``snapshot`` gave."""
+        usual = snapshot.facts["usual"]
+        self._usual = usual and Layout(*map(frozenset, usual))
+        self._has_seen_whole_model = snapshot.facts["has-seen-whole-model"]
 
 
 def _difference(layout: Layout, usual: Layout) -> str:

@@ -1,7 +1,7 @@
 """The strategy for Flower's legacy API."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -13,21 +13,21 @@ from flwr.server.strategy import FedAvg, Strategy
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief
-from flwr_kldselect.flower import metrics as gaps
 from flwr_kldselect.flower.arrays import NUMPY_STYPE, check_model
 from flwr_kldselect.flower.layouts import Layout, LayoutVote
+from flwr_kldselect.flower.metrics import Gaps
 from flwr_kldselect.flower.plugin import Plugin
 from flwr_kldselect.flower.proxy_channel import ProxyChannel
 from flwr_kldselect.flower.replies import check_weight
 from flwr_kldselect.flower.wrapped import Wrapped
 from flwr_kldselect.log import one_line
+from flwr_kldselect.optimisers.legacy import as_model
 from flwr_kldselect.server.coordinator import Coordinator
 from flwr_kldselect.server.outcome import Failure, NodeId, Update
 from flwr_kldselect.server.report import as_metrics
 
 _Res = TypeVar("_Res", FitRes, EvaluateRes)
 _Metrics = dict[str, Scalar]
-_Weighted = list[tuple[int, _Metrics]]
 
 
 class KLDSelect(Plugin[Strategy], Strategy):
@@ -53,6 +53,8 @@ class KLDSelect(Plugin[Strategy], Strategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Plan the round, and give each member its own config with its quota."""
         self._channel.manager, self._sent = client_manager, {}
+        if parameters.tensor_type == NUMPY_STYPE and not self._has_checked_model:
+            self._check_model(as_model(parameters))
         if not (quotas := self._coordinator.plan(server_round)):
             return []
         proxies = [self._channel.proxies[node_id] for node_id in quotas]
@@ -88,7 +90,7 @@ class KLDSelect(Plugin[Strategy], Strategy):
                 layouts[cid] = _layout(res, self._sent[cid], wrapped)
             except ValueError as error:
                 failed[cid] = Failure(str(error))
-        failed |= self._vote.outvoted(layouts, guards_model=wrapped.is_plain)
+        failed |= self._vote.outvoted(layouts, len(self._sent), guards_model=wrapped.is_plain)
 
         def aggregate(weights: dict[NodeId, float]) -> tuple[Parameters | None, _Metrics]:
             weighted = [
@@ -96,11 +98,19 @@ class KLDSelect(Plugin[Strategy], Strategy):
                 for cid, weight in weights.items()
             ]
             refused = [pair for cid, pair in by_cid.items() if cid not in weights]
-            with self._without_gaps("fit", weighted) as usable:
-                return self.strategy.aggregate_fit(server_round, usable, [*failures, *refused])
+            gaps = self._gaps_of("fit", weighted)
+            if gaps.keys and (own := wrapped.setting("fit_metrics_aggregation_fn", None)):
+                try:  # here, since aggregate_fit cannot be called twice
+                    own([(res.num_examples, res.metrics) for _, res in weighted])
+                except KeyError:
+                    weighted = _padded(weighted, gaps)
+            model, metrics = self.strategy.aggregate_fit(
+                server_round, weighted, [*failures, *refused]
+            )
+            return model, self._mended(metrics, "fit", weighted, gaps)
 
         parameters, metrics = self._end_round({**updates, **failed}, aggregate) or (None, {})
-        return parameters, {**gaps.only_defined(metrics), **as_metrics(self._coordinator.latest)}
+        return parameters, {**metrics, **as_metrics(self._coordinator.latest)}
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -135,13 +145,18 @@ class KLDSelect(Plugin[Strategy], Strategy):
         if not passed:
             return None, {}
         losses = [{"loss": res.loss} for _, res in passed]
-        keys = gaps.keys_with_gaps(losses)
-        self._note_undefined("evaluate", keys)
-        whole = gaps.filled(losses, [res.num_examples for _, res in passed], keys)
-        passed = [(p, replace(res, **own)) for (p, res), own in zip(passed, whole, strict=True)]
-        with self._without_gaps("evaluate", passed) as usable:
-            loss, metrics = self.strategy.aggregate_evaluate(server_round, usable, failures)
-        return loss if gaps.is_defined(loss) else None, gaps.only_defined(metrics)
+        if (lost := self._gaps("evaluate", losses, [res.num_examples for _, res in passed])).keys:
+            # A loss must be given, and the others' mean leaves that mean as it is.
+            mean = lost.mean("loss")
+            passed = [(p, r if math.isfinite(r.loss) else replace(r, loss=mean)) for p, r in passed]
+        gaps = self._gaps_of("evaluate", passed)
+        aggregate = partial(self.strategy.aggregate_evaluate, server_round)
+        try:  # here nodes may differ in their keys, if the user's code allows it
+            loss, metrics = aggregate(passed, failures)
+        except KeyError:
+            loss, metrics = aggregate(_padded(passed, gaps), failures)
+        is_defined = loss is not None and math.isfinite(loss)
+        return loss if is_defined else None, self._mended(metrics, "evaluate", passed, gaps)
 
     def _checked(self, strategy: Strategy | None) -> Strategy:
         if not isinstance(strategy, Strategy | None):
@@ -157,32 +172,24 @@ class KLDSelect(Plugin[Strategy], Strategy):
         self._sent = {}
         self._evaluators = []
 
-    @contextmanager
-    def _without_gaps(
-        self, activity: str, results: list[tuple[ClientProxy, _Res]]
-    ) -> Iterator[list[tuple[ClientProxy, _Res]]]:
-        """Yield the results with no NaN. Here nodes may differ in their keys, as in Flower."""
-        nodes = [res.metrics for _, res in results]
-        keys = gaps.keys_with_gaps(nodes)
-        self._note_undefined(activity, keys)
-        whole = gaps.filled(nodes, [res.num_examples for _, res in results], keys)
-        wrapped, name = self._wrapped, f"{activity}_metrics_aggregation_fn"
-        aggregate_fn = wrapped.setting(name, None) if keys else None
-        with wrapped.overriding({name: partial(_tolerant, aggregate_fn)} if aggregate_fn else {}):
-            yield [
-                (proxy, replace(res, metrics={key: own[key] for key in res.metrics}))
-                for (proxy, res), own in zip(results, whole, strict=True)
-            ]
+    def _gaps_of(self, step: str, results: list[tuple[ClientProxy, _Res]]) -> Gaps:
+        return self._gaps(
+            step, [r.metrics for _, r in results], [r.num_examples for _, r in results]
+        )
+
+    def _mended(
+        self, metrics: _Metrics, step: str, results: list[tuple[ClientProxy, _Res]], gaps: Gaps
+    ) -> _Metrics:
+        if gaps.keys:
+            pairs = [(res.num_examples, res.metrics) for _, res in _padded(results, gaps)]
+            own = self._wrapped.setting(f"{step}_metrics_aggregation_fn", None)
+            gaps.mend(metrics, own and (lambda places: own([pairs[i] for i in places])))
+        return metrics
 
 
-def _tolerant(aggregate_fn: Callable[[_Weighted], _Metrics], given: _Weighted) -> _Metrics:
-    """Call the user's function, and if it needs every key on every node, fill the gaps."""
-    try:
-        return aggregate_fn(given)
-    except KeyError:
-        weights, nodes = zip(*given, strict=True)
-        whole = gaps.filled(nodes, weights, gaps.keys_with_gaps(nodes))
-        return aggregate_fn(list(zip(weights, whole, strict=True)))
+def _padded(results: list[tuple[ClientProxy, _Res]], gaps: Gaps) -> list[tuple[ClientProxy, _Res]]:
+    pairs = zip(results, gaps.padded(), strict=True)
+    return [(proxy, replace(res, metrics=metrics)) for (proxy, res), metrics in pairs]
 
 
 def _layout(res: FitRes, sent: Parameters, wrapped: Wrapped) -> Layout:

@@ -1,12 +1,7 @@
-"""Metrics that some nodes lack, such as the AUC of a node that holds one class.
-
-Flower's strategies need the same keys from all nodes, and one NaN spoils a mean. A gap is
-filled with the weighted mean of the other nodes' values, which leaves that mean as it is.
-"""
+"""Metrics that some nodes lack, such as the AUC of a node that holds one class."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,74 +11,91 @@ from flwr_kldselect.selection.counts import Floats
 Metrics = Mapping[str, Any]
 
 
-def keys_with_gaps(nodes: Sequence[Metrics]) -> list[str]:
-    """Return the keys that are missing or not finite on some node, or that differ in length."""
-    keys = dict.fromkeys(key for metrics in nodes for key in metrics)
-    lengths = {key: {_length(metrics.get(key)) for metrics in nodes} for key in keys}
-    return [key for key, found in lengths.items() if None in found or len(found) > 1]
+class Gaps:
+    """The values that are missing or not finite in a round's metrics.
+
+    No number is made up for them. The strategy aggregates all nodes, with NaN in the gaps,
+    and whatever comes out as NaN is then taken again over the nodes that have a value.
+    """
+
+    def __init__(self, nodes: Sequence[Metrics], weights: Sequence[float]) -> None:
+        self._nodes, self._weights = [dict(metrics) for metrics in nodes], np.array(weights, float)
+        # For each key with gaps: whether it is a list, and a row of numbers for each node.
+        self._tables: dict[str, tuple[bool, Floats]] = {}
+        for key in dict.fromkeys(key for metrics in nodes for key in metrics):
+            values = [metrics.get(key) for metrics in nodes]
+            lengths = {len(value) if isinstance(value, list) else None for value in values}
+            if len(lengths) > 1 or not all(map(_is_whole, values)):
+                self._tables[key] = _as_table(values)
+        self.keys = list(self._tables)
+
+    def padded(self) -> list[dict[str, Any]]:
+        """Return the nodes' metrics with the same keys and lengths, as Flower needs them."""
+        nodes = [dict(metrics) for metrics in self._nodes]
+        for key, (is_list, table) in self._tables.items():
+            for metrics, row in zip(nodes, table.tolist(), strict=True):
+                if is_list or isinstance(metrics.get(key), list | None):
+                    metrics[key] = row if is_list else row[0]
+        return nodes
+
+    def mend(
+        self,
+        result: MutableMapping[str, Any],
+        aggregate: Callable[[list[int]], Metrics] | None = None,
+    ) -> None:
+        """Replace the result's NaNs, and remove the numbers that no node has.
+
+        ``aggregate`` is the user's function, on the padded nodes at some places. It may sum or
+        rename, so it is asked with ever fewer nodes. Failing that, a key gets its weighted mean.
+        """
+        if aggregate is not None:
+            known = (np.isfinite(table).T for _, table in self._tables.values())
+            groups = {
+                tuple(np.flatnonzero(column).tolist()) for columns in known for column in columns
+            }
+            for group in sorted(groups, key=lambda group: (-len(group), group)):
+                if 0 < len(group) < len(self._nodes) and not all(map(_is_whole, result.values())):
+                    _patch(result, aggregate(list(group)))
+        _patch(result, {key: self.mean(key) for key in self._tables})
+        for key in [key for key, value in result.items() if not _is_finite(value)]:
+            del result[key]
+
+    def mean(self, key: str) -> Any:
+        """Return a key's weighted mean over the nodes that have it, or NaN if none has."""
+        is_list, table = self._tables[key]
+        is_known = np.isfinite(table)
+        with np.errstate(invalid="ignore"):
+            means = self._weights @ np.where(is_known, table, 0) / (self._weights @ is_known)
+        return means.tolist() if is_list else float(means[0])
 
 
-def filled(
-    nodes: Sequence[Metrics], weights: Sequence[float], keys: Sequence[str]
-) -> list[dict[str, Any]]:
-    """Return the nodes' metrics without gaps in these keys, unless no node has a value."""
-    whole = [dict(metrics) for metrics in nodes]
-    for key in keys:
-        values = _filled([metrics.get(key) for metrics in nodes], np.array(weights, dtype=float))
-        for metrics, value in zip(whole, values, strict=True):
-            metrics[key] = value
-    return whole
-
-
-def among_holders(
-    nodes: Sequence[Metrics], keys: Sequence[str], aggregate: Callable[[Sequence[int]], Metrics]
-) -> dict[str, Any]:
-    """Aggregate each key over the places of the nodes that have it, as a sum must be."""
-    groups = defaultdict(list)
-    for key in keys:
-        groups[tuple(i for i, m in enumerate(nodes) if is_defined(m.get(key)))].append(key)
-    return {
-        key: value
-        for holders, own in groups.items()
-        if 0 < len(holders) < len(nodes)
-        for key, value in aggregate(holders).items()
-        if key in own
-    }
-
-
-def only_defined(metrics: Metrics) -> dict[str, Any]:
-    """Return the metrics without the numbers that are not finite."""
-    return {key: value for key, value in metrics.items() if is_defined(value)}
-
-
-def is_defined(value: object) -> bool:
-    """Tell whether there is a value, and not NaN or infinity."""
-    return math.isfinite(value) if isinstance(value, float) else value is not None
-
-
-def _length(value: object) -> int | None:
-    """Return a list's length, -1 for a single value, or None if there is a gap."""
-    if isinstance(value, list):
-        return len(value) if all(map(is_defined, value)) else None
-    return -1 if is_defined(value) else None
-
-
-def _filled(values: list[Any], weights: Floats) -> list[Any]:
+def _as_table(values: list[Any]) -> tuple[bool, Floats]:
     given = [value for value in values if value is not None]
-    if any(isinstance(value, str | bytes) for value in given):  # the legacy API allows text
-        return [given[0] if value is None else value for value in values]
     is_list = 2 * sum(isinstance(value, list) for value in given) > len(given)
-    # A single number among lists, or a list among numbers, is a gap too.
-    fits = [value is not None and isinstance(value, list) == is_list for value in values]
-    rows = [np.atleast_1d(value if fit else []) for value, fit in zip(values, fits, strict=True)]
-    table = np.full((len(rows), max(map(len, rows))), np.nan)
+    # A single number among lists, a list among numbers, or the legacy API's text is a gap too.
+    rows = [
+        np.atleast_1d(v if isinstance(v, list if is_list else int | float) else []) for v in values
+    ]
+    table = np.full((len(rows), max(1 - is_list, *map(len, rows))), np.nan)
     for place, row in enumerate(rows):
         table[place, : len(row)] = row
-    is_known = np.isfinite(table)
-    with np.errstate(invalid="ignore"):
-        means = weights @ np.where(is_known, table, 0) / (weights @ is_known)
-    whole = np.where(is_known, table, means).tolist()
-    return [
-        value if fit and known.all() else (row if is_list else row[0])
-        for value, fit, known, row in zip(values, fits, is_known, whole, strict=True)
-    ]
+    return is_list, table
+
+
+def _patch(result: MutableMapping[str, Any], better: Metrics) -> None:
+    for key, value in list(result.items()):
+        if key in better and not _is_whole(value):
+            other = better[key]
+            if isinstance(value, list) and isinstance(other, list) and len(other) == len(value):
+                other = [
+                    float(a if _is_finite(a) else b) for a, b in zip(value, other, strict=True)
+                ]
+            result[key] = other
+
+
+def _is_whole(value: object) -> bool:
+    return all(map(_is_finite, value)) if isinstance(value, list) else _is_finite(value)
+
+
+def _is_finite(value: object) -> bool:
+    return math.isfinite(value) if isinstance(value, float | np.floating) else value is not None

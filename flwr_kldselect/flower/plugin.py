@@ -1,14 +1,21 @@
 """What the strategies for Flower's two APIs share: the keywords, and how a round ends."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Generic, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from flwr_kldselect.checks import suggesting_keywords
+from flwr_kldselect.flower.metrics import Gaps, Metrics
 from flwr_kldselect.flower.wrapped import Wrapped
 from flwr_kldselect.log import listing, logger, one_line
+from flwr_kldselect.optimisers.arrays import Model, statistics
+from flwr_kldselect.selection.counts import Floats
+from flwr_kldselect.selection.offsets import logit_offsets
+from flwr_kldselect.selection.options import as_class_weights
 from flwr_kldselect.selection.oversampling import Oversampling
 from flwr_kldselect.selection.request import Selector
 from flwr_kldselect.server.coordinator import Coordinator
@@ -17,7 +24,8 @@ from flwr_kldselect.server.outcome import Failure, NodeId, Outcome, Update
 from flwr_kldselect.server.report import RoundReport
 
 _Strategy = TypeVar("_Strategy")
-_Aggregate = TypeVar("_Aggregate")
+_Model = TypeVar("_Model")
+_Metrics = TypeVar("_Metrics")
 # So many failed aggregations in a row are a bug in the app, which must not stay hidden.
 _MAX_FAILURES = 3
 
@@ -26,6 +34,7 @@ class Plugin(Generic[_Strategy]):
     """The base of both ``KLDSelect`` classes, which document the keywords."""
 
     _coordinator: Coordinator
+    _has_checked_model = False
 
     @suggesting_keywords
     def __init__(
@@ -43,6 +52,7 @@ class Plugin(Generic[_Strategy]):
         round_budget: int | None = None,
         min_quota: int = ServerOptions.min_quota,
         oversampling: Oversampling | bool | None = None,
+        local_steps: int | None = None,
         num_classes: int | None = None,
         min_available_nodes: int = ServerOptions.min_available_nodes,
         wait_timeout: float = ServerOptions.wait_timeout,
@@ -68,6 +78,25 @@ class Plugin(Generic[_Strategy]):
         """Return the latest rounds' plans and outcomes, by round."""
         return MappingProxyType(self._coordinator.journal.reports)
 
+    def logit_offsets(self, target: str | ArrayLike = "uniform") -> Floats:
+        """Return a number for each class, to add to the model's logits at prediction time.
+
+        Parameters
+        ----------
+        target : str or array_like
+            The class shares that the model will meet: ``uniform``, ``federation`` for those
+            of the nodes' data, or one weight per class. For a single logit, add
+            ``offsets[1] - offsets[0]``.
+        """
+        wanted, (trained, held) = as_class_weights(target), self._coordinator.class_totals()
+        if not trained.any():
+            raise ValueError("logit_offsets needs a trained round, or a loaded checkpoint")
+        if wanted is None:
+            wanted = held if target == "federation" else np.ones(len(held))
+        if len(wanted) != len(held):
+            raise ValueError(f"target has {len(wanted)} weights, but there are {len(held)} classes")
+        return logit_offsets(wanted, trained, held)
+
     @property
     def _wrapped(self) -> Wrapped:
         return Wrapped(self.strategy)
@@ -80,12 +109,33 @@ class Plugin(Generic[_Strategy]):
         """Set up all that belongs to one run, the coordinator included."""
         raise NotImplementedError
 
+    def _check_model(self, model: Model) -> None:
+        """Warn once of what BatchNorm does to this run."""
+        if self._has_checked_model or not self._wrapped.has_fixed_shapes:
+            return
+        self._has_checked_model, name = True, ""
+        with suppress(ValueError, TypeError):  # the app's own encoding
+            name = next(iter(statistics(model)), "")
+        if name and self._options.local_steps == 1:
+            logger.warning(
+                "KLDSelect: the model has BatchNorm (array %r). It normalises by each node's own "
+                "skewed batch, so local_steps=1 does not give the pooled gradient. Use GroupNorm, "
+                "or keep BatchNorm in eval mode",
+                name,
+            )
+        if name and self._wrapped.overshoots:
+            logger.warning(
+                "KLDSelect: %s also applies its momentum to BatchNorm's statistics (array %r), "
+                "which can make a variance negative. ServerMuon and ServerShampoo average them",
+                *(self._wrapped.classes[-1], name),
+            )
+
     def _end_round(
         self,
         replies: Mapping[NodeId, Update | Failure],
-        aggregate: Callable[[dict[NodeId, float]], _Aggregate],
-    ) -> _Aggregate | None:
-        """Aggregate by the outcome's weights, and settle. None means that the model is kept."""
+        aggregate: Callable[[dict[NodeId, float]], tuple[_Model | None, _Metrics]],
+    ) -> tuple[_Model | None, _Metrics] | None:
+        """Aggregate by the outcome's weights, and settle. None if that was not possible."""
         if not self._coordinator.has_open_round:
             return None
         outcome = self._coordinator.read_outcome(replies)
@@ -94,9 +144,10 @@ class Plugin(Generic[_Strategy]):
             try:
                 aggregated = aggregate(outcome.weights)
                 self._failed_aggregations = 0
+                fault = "the wrapped strategy returned no model" if aggregated[0] is None else None
             except Exception as error:
                 self._failed_aggregations += 1
-                if self._failed_aggregations >= _MAX_FAILURES:
+                if self._failed_aggregations >= _MAX_FAILURES or isinstance(error, MemoryError):
                     raise
                 logger.warning("KLDSelect: the wrapped strategy raised an error", exc_info=True)
                 fault = f"aggregation failed with {type(error).__name__}: {one_line(str(error))}"
@@ -111,13 +162,15 @@ class Plugin(Generic[_Strategy]):
                 *(len(asked), len(asked) - len(failures)),
             )
 
-    def _note_undefined(self, activity: str, keys: Sequence[str]) -> None:
-        if keys:
+    def _gaps(self, step: str, nodes: Sequence[Metrics], weights: Sequence[float]) -> Gaps:
+        gaps = Gaps(nodes, weights)
+        if gaps.keys:
             self._coordinator.journal.warn_once(
-                f"undefined in {activity}",
-                f"some nodes have no finite value for the {activity} metric "
-                f"{listing([repr(key) for key in keys])}. Each is taken over the nodes that do",
+                f"gaps in {step}",
+                f"some nodes have no finite value for the {step} metric "
+                f"{listing([repr(key) for key in gaps.keys])}. It is taken over those that do",
             )
+        return gaps
 
 
 def _shortfall(outcome: Outcome, needed: int) -> str | None:

@@ -16,17 +16,10 @@ from flwr_kldselect.server.snapshot import Snapshot, Snapshots
 
 
 class Progress:
-    """A run's ``Result``, whose arrays are the current model.
+    """A run's ``Result``, whose arrays are the current model."""
 
-    Attributes
-    ----------
-    has_trained : bool
-        Whether any aggregation has given a model.
-    """
-
-    def __init__(self, arrays: ArrayRecord, *, has_trained: bool = False) -> None:
+    def __init__(self, arrays: ArrayRecord) -> None:
         self.result = Result(arrays=arrays)
-        self.has_trained = has_trained
         # Nodes that keep a layer to themselves make the model lose it in round 1.
         self._first_shapes = _shapes(arrays)
         # Each round's metrics are packed once, or saving would take longer in every round.
@@ -68,7 +61,7 @@ class Progress:
             self._packed += self._packer.compress(f"{line}\n".encode())
         self._unpacked.clear()
         metrics = np.frombuffer(self._packed + self._packer.copy().flush(), np.uint8)
-        facts = {"first-shapes": self._first_shapes, "has-trained": self.has_trained}
+        facts = {"first-shapes": self._first_shapes}
         return {
             "model": Snapshot(arrays={key: a.numpy() for key, a in self.result.arrays.items()}),
             "progress": Snapshot(facts, {"metrics": metrics}),
@@ -78,7 +71,6 @@ class Progress:
         """Give a new ``Progress`` what ``snapshots`` returned."""
         model, own = snapshots["model"].arrays, snapshots["progress"]
         self.result.arrays = ArrayRecord({key: Array(array) for key, array in model.items()})
-        self.has_trained = own.facts["has-trained"]
         self._first_shapes = own.facts["first-shapes"] or _shapes(self.result.arrays)
         lines = zlib.decompress(own.arrays["metrics"].tobytes())
         self._packed += self._packer.compress(lines)

@@ -1,15 +1,13 @@
 """The one door for the Message API's train and evaluate replies."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord, RecordDict
-from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_real
-from flwr_kldselect.flower import metrics as gaps
 from flwr_kldselect.flower.arrays import NUMPY_STYPE, DecodedArray, check_model
 from flwr_kldselect.flower.layouts import Layout, LayoutVote
 from flwr_kldselect.flower.wrapped import Wrapped
@@ -30,6 +28,7 @@ class UsableReply:
     weight: float
     histogram: protocol.Histogram | None
     layout: Layout
+    steps: object
 
 
 class ReplyScreen:
@@ -38,9 +37,10 @@ class ReplyScreen:
     def __init__(self, *, is_train: bool) -> None:
         self._is_train = is_train
         self._sent: dict[NodeId, tuple[Metadata, _Models]] = {}
-        self._vote = LayoutVote()
+        self._is_whole_model = True
+        self.vote = LayoutVote()
 
-    def expect(self, messages: Iterable[Message]) -> None:
+    def expect(self, messages: Iterable[Message], arrays: ArrayRecord) -> None:
         """Note the messages of an exchange. They get their ids when they are pushed."""
         self._sent = {}
         models: dict[int, dict[str, bytes]] = {}  # most messages share their arrays
@@ -51,6 +51,7 @@ class ReplyScreen:
                     models[id(record)] = {key: array.data for key, array in record.items()}
             own = {name: models[id(record)] for name, record in records.items()}
             self._sent[message.metadata.dst_node_id] = message.metadata, own
+        self._is_whole_model = any(model.keys() == set(arrays) for model in models.values())
 
     def screen(
         self, replies: Iterable[Message], wrapped: Wrapped
@@ -67,7 +68,9 @@ class ReplyScreen:
             except ValueError as error:
                 failures[node_id] = Failure(str(error))
         layouts = {node_id: reply.layout for node_id, reply in usable.items()}
-        failures |= self._vote.outvoted(layouts, guards_model=wrapped.is_plain)
+        failures |= self.vote.outvoted(
+            layouts, len(self._sent), guards_model=wrapped.is_plain and self._is_whole_model
+        )
         return {n: reply for n, reply in usable.items() if n not in failures}, failures
 
     def _match(self, replies: Iterable[Message]) -> dict[NodeId, Message]:
@@ -82,35 +85,6 @@ class ReplyScreen:
             if node_id is not None:
                 received.setdefault(node_id, reply)
         return received
-
-
-def fill_gaps(
-    replies: Sequence[UsableReply],
-    weight_key: str,
-    aggregate_fn: Callable[..., MetricRecord] | None,
-) -> tuple[list[str], dict[str, Any]]:
-    """Give all replies the same metrics. Return the keys that had gaps, and corrections.
-
-    A filled gap does not change a weighted mean. A function of the user's may sum instead,
-    so it is also asked for each such key, on the nodes that really have it.
-    """
-    contents = [reply.message.content for reply in replies]
-    weights = [reply.weight for reply in replies]
-    given, found = [], []
-    for name in _records(contents[0], MetricRecord):
-        records = [_records(content, MetricRecord)[name] for content in contents]
-        if keys := gaps.keys_with_gaps(records):
-            given.append(([dict(record) for record in records], keys))
-            found += keys
-            for record, whole in zip(records, gaps.filled(records, weights, keys), strict=True):
-                record.update(whole)
-    corrections: dict[str, Any] = {}
-    if aggregate_fn is not None and aggregate_fn is not aggregate_metricrecords:
-        for nodes, keys in given:
-            corrections |= gaps.among_holders(
-                nodes, keys, lambda places: aggregate_fn([contents[i] for i in places], weight_key)
-            )
-    return found, corrections
 
 
 def describe_error(reply: Message) -> str:
@@ -131,7 +105,9 @@ def _check(reply: Message, sent: _Models, wrapped: Wrapped, *, is_train: bool) -
         raise ValueError(describe_error(reply))
     content, weight_key = reply.content, wrapped.weight_key
     # A strategy of the user's own may take further records.
-    records = _at_least_one(content, MetricRecord, is_single=is_train and wrapped.is_plain)
+    records = _at_least_one(
+        content, MetricRecord, is_single=wrapped.is_plain if is_train else wrapped.evaluates_plainly
+    )
     metrics = next((r for r in records.values() if weight_key in r), MetricRecord())
     needed = wrapped.needed_metrics if is_train else ()
     for key in (weight_key, *needed):
@@ -145,11 +121,15 @@ def _check(reply: Message, sent: _Models, wrapped: Wrapped, *, is_train: bool) -
         for name, arrays in _at_least_one(content, ArrayRecord, is_single=wrapped.is_plain).items():
             model = sent.get(name, next(iter(sent.values()), {}))
             content[name], own = _checked_arrays(name, arrays, model, wrapped)
-            layout |= own
+            # A further record, such as one prototype for each class held, is the node's own.
+            is_further = not (wrapped.is_plain or name in sent or model.keys() & set(arrays))
+            layout |= Layout(frozenset({f"ArrayRecord {name}"})) if is_further else own
         if isinstance(record := content.get(protocol.RECORD), ConfigRecord):
             histogram = protocol.decode_histogram(record)
             del content[protocol.RECORD]
-    return UsableReply(reply, metrics, weight, histogram, layout)
+    told = content.pop(protocol.STEPS_RECORD, None)
+    steps = None if told is None else told.get(protocol.STEPS_TAKEN)
+    return UsableReply(reply, metrics, weight, histogram, layout, steps)
 
 
 def _checked_arrays(

@@ -1,22 +1,26 @@
 """The four steps of a round in Flower's Message API, which any loop can call."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
+from flwr.serverapp.exception import InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, Strategy
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from flwr_kldselect.checks import brief
 from flwr_kldselect.flower.grid_channel import GridChannel
 from flwr_kldselect.flower.grids import GridView
 from flwr_kldselect.flower.messages import drafted, with_quotas
-from flwr_kldselect.flower.metrics import only_defined
+from flwr_kldselect.flower.metrics import Gaps
 from flwr_kldselect.flower.plugin import Plugin
-from flwr_kldselect.flower.replies import ReplyScreen, UsableReply, fill_gaps
+from flwr_kldselect.flower.replies import ReplyScreen, UsableReply
 from flwr_kldselect.log import logger
+from flwr_kldselect.optimisers.strategies import as_model
 from flwr_kldselect.server.coordinator import Coordinator
 from flwr_kldselect.server.outcome import NodeId, Update
 from flwr_kldselect.server.report import as_metrics
@@ -47,6 +51,7 @@ class Steps(Plugin[Strategy], Strategy):
         """Plan the round, and return one message with its own quota for each member."""
         self._channel.grid, self._just_loaded = grid, None
         messages = []
+        self._check_model(as_model(arrays))
         if quotas := self._coordinator.plan(server_round):
             wrapped, view = self._wrapped, GridView(grid, [int(node_id) for node_id in quotas])
             configure = partial(self.strategy.configure_train, server_round, arrays, config, view)
@@ -58,7 +63,7 @@ class Steps(Plugin[Strategy], Strategy):
                     f"a cohort of {len(quotas)}"
                 )
             messages = with_quotas(drafts, quotas, wrapped.setting("configrecord_key", "config"))
-        self._train_screen.expect(messages)
+        self._train_screen.expect(messages, arrays)
         return messages
 
     def aggregate_train(
@@ -68,14 +73,17 @@ class Steps(Plugin[Strategy], Strategy):
         wrapped = self._wrapped
         passed, failures = self._train_screen.screen(replies, wrapped)
 
-        def aggregate(weights: dict[NodeId, float]) -> tuple[ArrayRecord | None, MetricRecord]:
+        def aggregate(
+            weights: dict[NodeId, float],
+        ) -> tuple[ArrayRecord | None, MetricRecord | None]:
             usable = [replace(passed[node_id], weight=w) for node_id, w in weights.items()]
             for reply in usable:
                 reply.metrics[wrapped.weight_key] = reply.weight
-            corrections = self._fill_gaps("train", usable)
-            arrays, own = self.strategy.aggregate_train(server_round, [r.message for r in usable])
-            return arrays, MetricRecord(only_defined({**(own or {}), **corrections}))
+            gaps = self._gaps("train", [r.metrics for r in usable], list(weights.values()))
+            arrays, own = self.strategy.aggregate_train(server_round, _padded(usable, gaps))
+            return arrays, self._mended(own, "train", usable, gaps)
 
+        self._check_steps(passed)
         updates = {n: Update(reply.weight, reply.histogram) for n, reply in passed.items()}
         arrays, metrics = self._end_round({**updates, **failures}, aggregate) or (None, None)
         self._completed_rounds = server_round
@@ -95,7 +103,7 @@ class Steps(Plugin[Strategy], Strategy):
             )
             with wrapped.evaluating_among(len(node_ids)):
                 messages = drafted(configure, config, self._timeout) if node_ids else []
-        self._evaluate_screen.expect(messages)
+        self._evaluate_screen.expect(messages, arrays)
         return messages
 
     def aggregate_evaluate(
@@ -106,9 +114,14 @@ class Steps(Plugin[Strategy], Strategy):
         self._end_evaluation([*passed, *failures], failures)
         if not (usable := [reply for reply in passed.values() if reply.weight]):
             return None
-        corrections = self._fill_gaps("evaluate", usable)
-        metrics = self.strategy.aggregate_evaluate(server_round, [r.message for r in usable])
-        return None if metrics is None else MetricRecord(only_defined({**metrics, **corrections}))
+        gaps = self._gaps("evaluate", [r.metrics for r in usable], [r.weight for r in usable])
+        aggregate = partial(self.strategy.aggregate_evaluate, server_round)
+        if gaps.keys and not self._wrapped.evaluates_plainly:
+            with suppress(KeyError, InconsistentMessageReplies):  # it may cope by itself
+                return self._mended(
+                    aggregate([r.message for r in usable]), "evaluate", usable, gaps
+                )
+        return self._mended(aggregate(_padded(usable, gaps)), "evaluate", usable, gaps)
 
     def _checked(self, strategy: Strategy | None) -> Strategy:
         if not isinstance(strategy, Strategy | None):
@@ -127,9 +140,38 @@ class Steps(Plugin[Strategy], Strategy):
         self._timeout = None
         self._just_loaded = None
 
-    def _fill_gaps(self, activity: str, replies: list[UsableReply]) -> dict[str, object]:
-        wrapped = self._wrapped
-        aggregate_fn = wrapped.setting(f"{activity}_metrics_aggr_fn", None)
-        keys, corrections = fill_gaps(replies, wrapped.weight_key, aggregate_fn)
-        self._note_undefined(activity, keys)
-        return corrections
+    def _check_steps(self, replies: dict[NodeId, UsableReply]) -> None:
+        wanted = self._options.local_steps
+        for node_id, reply in replies.items():
+            if wanted is not None and reply.steps != wanted:
+                self._coordinator.journal.warn_once(
+                    "steps",
+                    f"local_steps={wanted}, but node {node_id} "
+                    + (
+                        f"took {brief(reply.steps)} batches"
+                        if reply.steps
+                        else "seems to ignore it"
+                    )
+                    + ". Train for one epoch on with_quota or QuotaSampler.batches(), with a "
+                    "release of flwr-kldselect that knows local_steps",
+                )
+
+    def _mended(
+        self, metrics: MetricRecord | None, step: str, replies: list[UsableReply], gaps: Gaps
+    ) -> MetricRecord | None:
+        if metrics is not None and gaps.keys:
+            wrapped, contents = self._wrapped, [m.content for m in _padded(replies, gaps)]
+            own = wrapped.setting(f"{step}_metrics_aggr_fn", aggregate_metricrecords)
+
+            def among(places: list[int]) -> MetricRecord:
+                return MetricRecord(own([contents[i] for i in places], wrapped.weight_key))
+
+            gaps.mend(metrics, None if own is aggregate_metricrecords else among)
+        return metrics
+
+
+def _padded(replies: list[UsableReply], gaps: Gaps) -> list[Message]:
+    if gaps.keys:
+        for reply, metrics in zip(replies, gaps.padded(), strict=True):
+            reply.metrics.update(metrics)
+    return [reply.message for reply in replies]

@@ -15,6 +15,7 @@ from flwr.serverapp.strategy import Result
 
 from flwr_kldselect.checks import brief
 from flwr_kldselect.flower.grid_channel import GridChannel
+from flwr_kldselect.flower.layouts import LayoutVote
 from flwr_kldselect.flower.progress import Configs, Progress
 from flwr_kldselect.flower.steps import Steps
 from flwr_kldselect.log import logger
@@ -41,6 +42,9 @@ class KLDSelect(Steps):
     max_clients, kld_threshold, selector, seed, min_clients, target, min_keep, \
 client_budget, round_budget, min_quota, oversampling
         As for ``select``. A round that cannot have ``min_clients`` is skipped.
+    local_steps : int, optional
+        ``with_quota`` and ``QuotaSampler.batches`` cut each quota into so many batches. With 1,
+        the average update is the gradient on the pooled quotas, whoever holds which sample.
     num_classes : int, optional
         Without it, the number follows from the histograms.
     min_available_nodes : int (default: 1)
@@ -132,7 +136,7 @@ client_budget, round_budget, min_quota, oversampling
                 # Only True: a callback such as a file's write returns a number.
                 is_over = on_round is not None and _is_true(on_round(report))
                 # An app that is broken from the start, once mended, begins with all its rounds.
-                if path is not None and (progress.has_trained or is_over):
+                if path is not None and (self._coordinator.journal.tally["trained"] or is_over):
                     self._save(path, progress, configs)
                 if is_over:
                     logger.info("KLDSelect: on_round ends the run after round %d", number)
@@ -142,9 +146,8 @@ client_budget, round_budget, min_quota, oversampling
 
     def save_checkpoint(self, path: str | PathLike[str], arrays: ArrayRecord) -> None:
         """Save the strategy's state with the model, between two rounds of your own loop."""
-        progress = Progress(arrays, has_trained=self._coordinator.journal.tally["trained"] > 0)
         with self._holding(target := _resolved(path)):
-            self._save(target, progress, Configs(None, None))
+            self._save(target, Progress(arrays), Configs(None, None))
 
     def load_checkpoint(self, path: str | PathLike[str]) -> ArrayRecord:
         """Restore the state and return the model, for your own loop to go on with.
@@ -175,12 +178,10 @@ client_budget, round_budget, min_quota, oversampling
         began, result, journal = time.monotonic(), progress.result, self._coordinator.journal
         replies = exchange(self.configure_train(number, result.arrays, configs.train, grid))
         arrays, metrics = self.aggregate_train(number, replies)
-        if arrays is not None:
-            result.arrays, progress.has_trained = arrays, True
+        result.arrays = result.arrays if arrays is None else arrays
         trained = progress.note("train_metrics_clientapp", number, metrics)
-        is_broken = number >= _MAX_IDLE_START and not journal.tally["trained"]
-        if is_broken or (number == num_rounds and not progress.has_trained):
-            cause = journal.last_failure or "the wrapped strategy returned no model"
+        if number >= min(num_rounds, _MAX_IDLE_START) and not journal.tally["trained"]:
+            cause = journal.last_failure
             raise FederationError(f"nothing has trained the model up to round {number}: {cause}")
 
         replies = exchange(self.configure_evaluate(number, result.arrays, configs.evaluate, grid))
@@ -217,6 +218,7 @@ client_budget, round_budget, min_quota, oversampling
         snapshots = {
             **progress.snapshots(),
             "configs": configs.snapshot(),
+            "layouts": self._train_screen.vote.snapshot(),
             **self._coordinator.snapshots(),
             **self._wrapped.snapshots(),
         }
@@ -226,10 +228,11 @@ client_budget, round_budget, min_quota, oversampling
     def _load(self, path: Path, initial: ArrayRecord, configs: Configs) -> Progress:
         """Restore a run, or on any error leave everything as it is."""
         wrapped, progress, channel = self._wrapped, Progress(ArrayRecord()), GridChannel()
-        coordinator = Coordinator(self._options, channel)
+        coordinator, vote = Coordinator(self._options, channel), LayoutVote()
         with checkpoints.opened(path, self._identity()) as saved:
             progress.restore(saved.snapshots)
             coordinator.restore(saved.snapshots)
+            vote.restore(saved.snapshots["layouts"])
             if initial and (odd := progress.mismatch(initial, by_shape=wrapped.has_fixed_shapes)):
                 raise checkpoints.CheckpointError(
                     "{} is for another model: array {!r} is {} there, and {} in this run".format(
@@ -239,7 +242,7 @@ client_budget, round_budget, min_quota, oversampling
             configs.restore(saved.snapshots["configs"])
             wrapped.restore(saved.snapshots)
         self._prepare()
-        self._channel, self._coordinator = channel, coordinator
+        self._channel, self._coordinator, self._train_screen.vote = channel, coordinator, vote
         self._completed_rounds = saved.completed_rounds
         logger.info("KLDSelect: resuming after round %d from %s", saved.completed_rounds, path)
         return progress

@@ -24,6 +24,8 @@ class _Facts:
     needed_metric: str = ""
     divides_by_norm: bool = False
     grows: bool = False
+    # Its step on an array can go past the nodes' average.
+    overshoots: bool = False
 
 
 _UNWEIGHTED, _DISCARDING = "ignores num-examples", "keeps only some of a round's updates"
@@ -32,11 +34,12 @@ _FACTS = {
     "FedAvg": _Facts(only_reads_updates=True),
     "FedProx": _Facts(only_reads_updates=True),
     "FedAvgM": _Facts(only_reads_updates=True, memory=("momentum_vector", "current_arrays")),
-    "FedOpt": _Facts(memory=("m_t", "v_t")),
+    "FedOpt": _Facts(memory=("m_t", "v_t"), overshoots=True),
     "FedAdam": _Facts(only_reads_updates=True),
     "FedAdagrad": _Facts(only_reads_updates=True),
     "FedYogi": _Facts(only_reads_updates=True),
     "ServerMuon": _Facts(only_reads_updates=True, memory=("_momenta",)),
+    "ServerShampoo": _Facts(only_reads_updates=True, memory=("_momenta", "_factors")),
     "FedMedian": _Facts(unbalances=_UNWEIGHTED),
     "FedTrimmedAvg": _Facts(unbalances=_UNWEIGHTED),
     "Bulyan": _Facts(unbalances=_UNWEIGHTED),
@@ -53,7 +56,6 @@ _FACTS = {
 }
 
 # Both APIs' names for the same things.
-_TRAIN_METHODS = ("configure_train", "aggregate_train", "configure_fit", "aggregate_fit")
 _TRAIN_FRACTIONS = ("fraction_train", "fraction_fit")
 _TRAIN_MINIMUMS = ("min_train_nodes", "min_fit_clients")
 _EVALUATE_MINIMUMS = ("min_evaluate_nodes", "min_evaluate_clients")
@@ -65,8 +67,8 @@ class Wrapped:
 
     Attributes
     ----------
-    is_plain : bool
-        No code of the user's builds the train messages or aggregates their replies.
+    is_plain, evaluates_plainly : bool
+        No code of the user's aggregates the train replies, or the evaluations.
     needed_updates : int
         The fewest updates that it can aggregate.
     """
@@ -79,13 +81,10 @@ class Wrapped:
         facts = [_FACTS[name] for name in self._names if name in _FACTS]
         own = _FACTS.get(type(strategy).__name__, _Facts())
         self.only_reads_updates = _is_built_in(type(strategy)) and own.only_reads_updates
-        self.is_plain = all(
-            _is_built_in(getattr(layer, method))
-            for layer in self._layers
-            for method in _TRAIN_METHODS
-            if hasattr(layer, method)
-        )
+        self.is_plain = self._inherits("aggregate_train", "aggregate_fit")
+        self.evaluates_plainly = self._inherits("aggregate_evaluate")
         self.has_fixed_shapes = not any(f.grows for f in facts)
+        self.overshoots = any(f.overshoots for f in facts) or self.setting("server_momentum", 0) > 0
         self.needs_movement = any(f.divides_by_norm for f in facts)
         keys = (self.setting("train_loss_key", None), *(f.needed_metric for f in facts))
         self.needed_metrics: tuple[str, ...] = tuple(filter(None, keys))
@@ -141,7 +140,7 @@ class Wrapped:
     def training_all(self, num_nodes: int) -> AbstractContextManager[None]:
         """Set its sampling aside, so that it takes every node in view."""
         minimums = dict.fromkeys(_TRAIN_MINIMUMS + _AVAILABLE_MINIMUMS, num_nodes)
-        return self.overriding({**dict.fromkeys(_TRAIN_FRACTIONS, 1.0), **minimums})
+        return self._overriding({**dict.fromkeys(_TRAIN_FRACTIONS, 1.0), **minimums})
 
     def evaluating_among(self, num_nodes: int) -> AbstractContextManager[None]:
         """Lower its minimums to the nodes at hand, where it would wait for ever."""
@@ -153,10 +152,10 @@ class Wrapped:
             )
         # FedXgbCyclic reads the train minimum in evaluation too.
         needs.update({name: self.setting(name, 0) for name in _TRAIN_MINIMUMS})
-        return self.overriding({name: min(need, num_nodes) for name, need in needs.items()})
+        return self._overriding({name: min(need, num_nodes) for name, need in needs.items()})
 
     @contextmanager
-    def overriding(self, values: Mapping[str, object]) -> Iterator[None]:
+    def _overriding(self, values: Mapping[str, object]) -> Iterator[None]:
         """Give attributes other values for a while, in every layer that has them."""
         saved = [
             (layer, name, getattr(layer, name))
@@ -197,6 +196,10 @@ class Wrapped:
                     "own is not in the checkpoint",
                     type(layer).__name__,
                 )
+
+    def _inherits(self, *methods: str) -> bool:
+        found = (getattr(layer, method, None) for layer in self._layers for method in methods)
+        return all(map(_is_built_in, filter(None, found)))
 
     def _memory(self) -> list[tuple[str, object, str]]:
         return [

@@ -1,4 +1,4 @@
-"""How deep the balanced selector cuts a cohort's commonest classes."""
+"""How deep to cut a cohort's commonest classes."""
 
 import math
 from functools import cached_property
@@ -23,10 +23,12 @@ _LEAST_KEEP = 0.05
 class CutSearch:
     """A cohort, and the lowest divergence that ``min_keep`` lets it reach."""
 
-    def __init__(self, request: SelectionRequest, clients: list[int]) -> None:
+    def __init__(
+        self, request: SelectionRequest, clients: list[int], offers: Ints | None = None
+    ) -> None:
         self.clients = clients
         self._request = request
-        self._offers = request.rows(clients)
+        self._offers = request.rows(clients) if offers is None else offers
         floor = math.ceil(request.min_keep * self._offers.sum())
         floor = min(floor, request.round_budget or floor)
         turns = turn_sizes(request.sizes[clients], request)

@@ -16,9 +16,11 @@ from flwr_kldselect.selection.selectors.fedcbs import FedCBS
 from flwr_kldselect.selection.selectors.fedentopt import FedEntOpt
 from flwr_kldselect.selection.selectors.paper import Paper
 from flwr_kldselect.selection.selectors.random import Random
+from flwr_kldselect.selection.selectors.stratified import Stratified
 
 SELECTORS: dict[str, Selector] = {
     "balanced": Balanced(),
+    "stratified": Stratified(),
     "paper": Paper(),
     "random": Random(),
     "fedcbs": FedCBS(),
@@ -69,7 +71,7 @@ class SelectionOptions:
                 self.min_clients * self.min_quota,
             )
         self.chooser = _as_selector(self.selector)
-        self.class_weights = _as_class_weights(self.target)
+        self.class_weights = as_class_weights(self.target)
         self.oversampler = _as_oversampling(self.oversampling)
 
     @property
@@ -98,7 +100,8 @@ def _as_selector(selector: object) -> Selector:
     )
 
 
-def _as_class_weights(target: str | ArrayLike) -> Floats | None:
+def as_class_weights(target: str | ArrayLike) -> Floats | None:
+    """Return a target's checked weights, or None if it is one of the two names."""
     if isinstance(target, str):
         check_choice("target", target, ("uniform", "federation"))
         return None

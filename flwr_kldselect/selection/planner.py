@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flwr_kldselect.checks import brief, check_choice, suggesting_keywords
+from flwr_kldselect.checks import brief, check_choice, check_whole, suggesting_keywords
 from flwr_kldselect.selection.counts import (
     Floats,
     Ints,
@@ -39,7 +39,7 @@ def select(
     min_clients: int = SelectionOptions.min_clients,
     target: str | ArrayLike = SelectionOptions.target,
     min_keep: float = SelectionOptions.min_keep,
-    client_budget: int | None = None,
+    client_budget: int | ArrayLike | None = None,
     round_budget: int | None = None,
     min_quota: int = SelectionOptions.min_quota,
     oversampling: Oversampling | bool | None = None,
@@ -56,7 +56,7 @@ def select(
     kld_threshold : float (default: 0.1)
         The divergence from the target that the pooled quotas should stay under, θ.
     selector : str or Selector (default: "balanced")
-        ``balanced``, ``paper``, ``random``, ``fedcbs``, ``fedentopt``, or an object
+        ``balanced``, ``stratified``, ``paper``, ``random``, ``fedcbs``, ``fedentopt``, or an object
         with a ``choose`` method.
     state : SelectionState, optional
         The previous plan's ``state``. Without it, this is round 1.
@@ -72,7 +72,8 @@ def select(
         then misses the threshold.
     client_budget, round_budget : int, optional
         The most samples for one client, and for the round. Budgets cut the
-        commonest classes first, and outrank ``min_keep``.
+        commonest classes first, and outrank ``min_keep``. ``client_budget`` may also
+        list one for each client. A client whose own is under ``min_quota`` is not picked.
     min_quota : int (default: 1)
         The fewest samples worth asking a client for.
     oversampling : bool or Oversampling, optional
@@ -98,8 +99,13 @@ def select(
     >>> plan.quotas.sum(axis=0).tolist()
     [9, 9]
     """
-    options = SelectionOptions.from_arguments(locals())
-    return plan_round(RoundInputs(as_histograms(histograms), options.client_budget), options, state)
+    is_listed = np.iterable(client_budget) and not isinstance(client_budget, str)
+    options = SelectionOptions.from_arguments(
+        {**locals(), "client_budget": None if is_listed else client_budget}
+    )
+    table = as_histograms(histograms)
+    limits = _as_limits(client_budget, len(table)) if is_listed else options.client_budget
+    return plan_round(RoundInputs(table, limits), options, state)
 
 
 def plan_round(
@@ -153,6 +159,20 @@ def round_target(inputs: RoundInputs, options: SelectionOptions) -> Floats | Non
     return _target(histograms, offers, np.flatnonzero(sizes), options) if sizes.any() else None
 
 
+def _as_limits(budgets: ArrayLike | None, num_clients: int) -> Ints:
+    given = np.asarray(budgets)
+    if given.shape != (num_clients,):
+        raise ValueError(
+            f"client_budget must be one number, or one for each of the {num_clients} clients, "
+            f"got shape {given.shape}"
+        )
+    if given.dtype.kind == "i" and given.min() >= 0:
+        return given.astype(np.int64, copy=False)
+    return np.array(
+        [check_whole(f"client_budget[{k}]", n, 0) for k, n in enumerate(given.tolist())]
+    )
+
+
 def _matching_state(state: object, shape: tuple[int, ...]) -> SelectionState:
     if state is None:
         return initial_state(*shape)
@@ -188,25 +208,29 @@ def _request(
     options: SelectionOptions,
     state: SelectionState,
 ) -> SelectionRequest:
-    offers, sizes = _wanted(offers, options)
+    holdings, sizes = _wanted(offers, options)
+    is_over = None
+    if limits is not None:
+        limits = np.broadcast_to(limits, sizes.shape)
+        is_over, sizes = sizes > limits, np.minimum(sizes, limits)
+        sizes[sizes < options.min_quota] = 0
     candidates = np.flatnonzero(sizes)
     if not len(candidates):
         raise NoCandidatesError(_why_no_candidates(histograms, options))
+    target = _target(histograms, holdings, candidates, options)
 
-    target = _target(histograms, offers, candidates, options)
-    if limits is not None:
-        over = np.flatnonzero(sizes > limits)
-        sizes = np.minimum(sizes, limits)
-        offers = offers.astype(np.int64)
-        offers[over] = _cut_to_limits(
-            offers[over], target, sizes[over], row_sums(state.asked[over])
-        )
+    def cut_offers() -> Table:
+        if is_over is None:
+            return _read_only(holdings)
+        cut, over = holdings.astype(np.int64), np.flatnonzero(is_over)
+        cut[over] = _cut_to_limits(cut[over], target, sizes[over], row_sums(state.asked[over]))
+        return _read_only(cut)
 
     seats = min(options.seats, len(candidates))
-    read_only = offers.view()
-    read_only.flags.writeable = False
     return SelectionRequest(
-        offers=read_only,
+        offers=cut_offers,
+        holdings=_read_only(holdings),
+        limits=limits,
         sizes=sizes,
         candidates=candidates,
         target=target,
@@ -221,6 +245,12 @@ def _request(
     )
 
 
+def _read_only(table: Table) -> Table:
+    view = table.view()
+    view.flags.writeable = False
+    return view
+
+
 def _cut_to_limits(offers: Ints, target: Floats, limits: Ints, asked: Ints) -> Ints:
     """Cut offers towards the target. Odd samples move on with what a client has given."""
     whole = cut_to(offers, target, limits.astype(np.float64)).astype(np.int64)
@@ -230,6 +260,8 @@ def _cut_to_limits(offers: Ints, target: Floats, limits: Ints, asked: Ints) -> I
 def _why_no_candidates(histograms: Table, options: SelectionOptions) -> str:
     if not histograms.any():
         return "the histograms are all zero: no client holds a sample"
+    if row_sums(histograms).max() >= options.min_quota and options.class_weights is None:
+        return f"no client with data has a client_budget of min_quota={options.min_quota} or more"
     return (
         f"no client holds min_quota={options.min_quota} samples of the target's "
         f"classes; the largest holds {row_sums(histograms).max()} in all"
@@ -241,13 +273,14 @@ def _target(
 ) -> Floats:
     # The first few candidates mostly show every class, which saves a full scan.
     is_held = offers[candidates[:256]].any(axis=0)
+    rows = slice(None) if len(candidates) == len(offers) else candidates
     if not is_held.all():
-        is_held = column_sums(offers[candidates] if options.min_quota > 1 else offers) > 0
+        is_held = column_sums(offers[rows]) > 0
     weights = is_held.astype(np.float64)
     if options.class_weights is not None:
         weights *= options.class_weights
     elif options.target == "federation":
-        weights *= column_sums(histograms[candidates] if options.min_quota > 1 else histograms)
+        weights *= column_sums(histograms[rows])
     shares: Floats = weights / weights.sum()
     return shares
 
@@ -270,12 +303,15 @@ def _checked(cohort: object, request: SelectionRequest, name: str) -> tuple[Ints
     require(len(set(clients.tolist())) == len(clients), "each client once", clients)
     in_range = clients.min() >= 0 and clients.max() < len(request.sizes)
     require(in_range and request.sizes[clients].all(), "only candidates", clients)
-    offers = request.rows(clients)
-    quotas = offers if cohort.quotas is None else np.asarray(cohort.quotas)
-    require(quotas.shape == offers.shape, f"quotas of shape {offers.shape}", quotas.shape)
+    held = request.holdings[clients].astype(np.int64)
+    quotas = request.rows(clients) if cohort.quotas is None else np.asarray(cohort.quotas)
+    require(quotas.shape == held.shape, f"quotas of shape {held.shape}", quotas.shape)
     require(quotas.dtype.kind in "iu", "integer quotas", quotas.dtype)
-    require(((quotas >= 0) & (quotas <= offers)).all(), "quotas within the offers", quotas)
     totals = quotas.sum(axis=1)
+    is_within = ((quotas >= 0) & (quotas <= held)).all() and (
+        totals <= request.sizes[clients]
+    ).all()
+    require(is_within, "quotas within the offers", quotas)
     require(
         totals.min() >= request.min_quota, f"quota totals of at least {request.min_quota}", totals
     )
@@ -287,5 +323,7 @@ def _checked(cohort: object, request: SelectionRequest, name: str) -> tuple[Ints
 def _within_budget(request: SelectionRequest, clients: Ints, quotas: Ints, budget: int) -> Ints:
     reserves = np.minimum(turn_sizes(request.sizes[clients], request), quotas.sum(axis=1))
     cutter = PoolCutter(quotas, reserves, request, budget)
-    unseen = request.rows(clients) - request.state.asked[clients].astype(np.int64)
+    unseen = request.holdings[clients].astype(np.int64) - request.state.asked[clients].astype(
+        np.int64
+    )
     return cutter.quotas(cutter.deepest, unseen)

@@ -1,12 +1,27 @@
 """The interface between ``select`` and a selector."""
 
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol, cast, runtime_checkable
 
 import numpy as np
 
 from flwr_kldselect.selection.counts import Floats, Ints, Table
 from flwr_kldselect.selection.state import SelectionState
+
+
+class _Deferred:
+    """A field that may be given as a function, which runs if the field is ever read."""
+
+    def __get__(self, request: object, owner: type | None = None) -> Table:
+        if request is None:
+            raise AttributeError  # which tells dataclass that there is no default
+        if callable(value := vars(request)["offers"]):
+            value = vars(request)["offers"] = value()
+        return cast("Table", value)
+
+    def __set__(self, request: object, value: Table | Callable[[], Table]) -> None:
+        vars(request)["offers"] = value
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,9 +47,15 @@ class SelectionRequest:
         The memory of earlier rounds.
     rng : numpy.random.Generator
         Derived from the seed and the round. Use no other source of randomness.
+    holdings : ndarray
+        ``offers`` before the client budget. A quota may take any of these samples,
+        up to the client's size.
+    limits : ndarray or None
+        Each client's budget, if there are any.
     """
 
-    offers: Table
+    # Cutting a million clients to their budgets takes longer than a whole plan.
+    offers: _Deferred = _Deferred()
     sizes: Ints
     candidates: Ints
     target: Floats
@@ -46,6 +67,12 @@ class SelectionRequest:
     round_budget: int | None
     state: SelectionState
     rng: np.random.Generator
+    holdings: Table = field(default=cast("Table", None))
+    limits: Ints | None = None
+
+    def __post_init__(self) -> None:
+        if self.holdings is None:
+            object.__setattr__(self, "holdings", self.offers)
 
     def rows(self, clients: Ints | list[int]) -> Ints:
         """Return these clients' offers as int64, one row each."""

@@ -33,7 +33,7 @@ class WaitingLine:
         length = max(min(length, _FRONT_CELLS // len(request.target)), 2 * seats)
         priorities = request.rng.random(len(rows))
         priorities -= request.state.last_turn[rows]
-        self.whole = rows[_largest(priorities, max(length, _WIDE))]
+        self.whole = rows[largest(priorities, max(length, _WIDE))]
         self.front = self.whole[:length]
 
     def rotations(self, clients: Ints) -> Floats:
@@ -52,7 +52,7 @@ class WaitingLine:
         rows = np.flatnonzero(request.offers[:, label])
         rows = rows[request.sizes[rows] > 0]
         merits = np.log1p(request.offers[rows, label], dtype=np.float64)
-        return rows[_largest(merits * self.eagerness(rows), _HOLDERS)]
+        return rows[largest(merits * self.eagerness(rows), _HOLDERS)]
 
     def widened(self, pooled: Ints) -> Ints:
         """Return a longer list, with holders of the classes that ``pooled`` lacks."""
@@ -60,11 +60,11 @@ class WaitingLine:
             return self.whole
         target = self._request.target
         short = np.flatnonzero(pooled < 0.5 * pooled.sum() * target)
-        scarcest = short[_largest(-pooled[short] / target[short], _SCARCE_CLASSES)]
+        scarcest = short[largest(-pooled[short] / target[short], _SCARCE_CLASSES)]
         return np.unique(np.concatenate([self.whole, *(self.holders(int(c)) for c in scarcest)]))
 
 
-def _largest(values: Floats, count: int) -> Ints:
+def largest(values: Floats, count: int) -> Ints:
     """Return the places of the ``count`` largest values, largest first, ties in order."""
     if len(values) <= count:
         return np.argsort(-values, kind="stable")

@@ -37,9 +37,10 @@ def as_snapshots(header: dict[str, Any], groups: dict[str, dict[str, NDArray[Any
         "evaluation-health": _health({}),
         "tally": Snapshot(dict(Counter(statuses))),
         "progress": Snapshot(
-            {"first-shapes": None, "has-trained": "trained" in statuses},
+            {"first-shapes": None},
             {"metrics": np.frombuffer(zlib.compress(history.encode()), np.uint8)},
         ),
+        "layouts": Snapshot({"usual": None, "has-seen-whole-model": "trained" in statuses}),
         "configs": Snapshot(),
     }
 
@@ -55,6 +56,5 @@ def _health(rests: dict[str, list[int]]) -> Snapshot:
             "first_round": max(1, until - 2 * rest),
             "rest": rest,
             "rests_until": until,
-            "is_silent": True,
         }
     return Snapshot({"streaks": streaks, "own-chances": {}, "fleet": None, "signs-of-life": 0})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flwr_kldselect.protocol import NO_SAMPLES, Quota
-from flwr_kldselect.selection.counts import Floats, widen
+from flwr_kldselect.selection.counts import Floats, column_sums, widen
 from flwr_kldselect.selection.divergence import kld
 from flwr_kldselect.selection.inputs import RoundInputs
 from flwr_kldselect.selection.plan import Plan
@@ -85,7 +85,9 @@ class Coordinator:
         self.journal.note_plan(self.latest)
         offsets = roster.state.asked[plan.clients].astype(np.int64)
         return {
-            roster.node_of[key]: Quota(quota, offset, self._client_seed(key), roster.now)
+            roster.node_of[key]: Quota(
+                quota, offset, self._client_seed(key), roster.now, self._options.local_steps
+            )
             for key, quota, offset in zip(keys, plan.quotas, offsets, strict=True)
         }
 
@@ -103,7 +105,7 @@ class Coordinator:
         )
         replies = {**replies, **{node_id: Failure(cause) for node_id, cause in refused.items()}}
         quotas = widen(report.quotas, roster.histograms.shape[1])
-        members, trained, is_verified = {}, np.zeros(quotas.shape), True
+        members, drawn, is_verified = {}, np.zeros_like(quotas), True
         for place, (node_id, key) in enumerate(zip(report.node_ids, report.clients, strict=True)):
             reply = replies.get(node_id, Failure("no reply", is_silent=True))
             if isinstance(reply, Failure):
@@ -113,29 +115,28 @@ class Coordinator:
                 continue
             total = int(quotas[place].sum())
             members[node_id] = MemberOutcome(key, "trained", min(reply.num_examples, total))
-            drawn = drawn_counts(quotas[place], roster.histograms[roster.rows[key]])
-            trained[place] = drawn * (members[node_id].samples / total)
+            drawn[place] = drawn_counts(quotas[place], roster.histograms[roster.rows[key]])
             is_verified &= reply.num_examples == total and key not in roster.noisy
             if reply.num_examples != total:
                 self._warn_of_weight(key, reply.num_examples, total)
-        return Outcome(members, trained, is_verified)
+        return Outcome(members, drawn, is_verified)
 
     def settle(self, outcome: Outcome, fault: str | None, *, is_judged: bool = True) -> None:
         """Move the state on. With a ``fault``, no update has reached the model."""
         assert self._open is not None
         roster, report, plan = self._roster, self._open.report, self._open.plan
-        target, self._open = widen(self._open.target, outcome.trained.shape[1]), None
+        target, self._open = widen(self._open.target, outcome.drawn.shape[1]), None
         if is_judged:
             self._judge(outcome)
         # Only what reached the model is booked. Every member has had its turn, though,
         # or dead nodes would soon head the line.
-        booked = np.ceil(outcome.trained * (fault is None)).astype(np.int64)
+        booked = outcome.drawn * (fault is None)
         rows = np.array([roster.rows[key] for key in report.clients])
         had_turn = plan.state.last_turn[plan.clients] == plan.state.round
         roster.state = advance(roster.state, rows, booked, had_turn, plan.state.decay)
 
         # A node whose data changed may have drawn classes outside the target.
-        pooled = outcome.trained.sum(axis=0) * (target > 0)
+        pooled = outcome.pooled * (target > 0)
         replied = tuple(outcome.members[node_id].client for node_id in outcome.weights)
         self.latest = replace(
             report,
@@ -143,7 +144,9 @@ class Coordinator:
             cause=fault,
             outcomes=tuple(outcome.members.values()),
             replied=replied,
-            class_samples=tuple(booked.sum(axis=0).tolist()),
+            class_samples=tuple(
+                round(count) * (fault is None) for count in outcome.pooled.tolist()
+            ),
             realised_kld=kld(pooled, target) if pooled.any() else None,
             verified=outcome.is_verified and bool(replied),
         )
@@ -154,10 +157,10 @@ class Coordinator:
     def unfit_for_evaluation(self) -> set[NodeId]:
         """Return the nodes that federated evaluation should not wait for.
 
-        Errors in training are no reason: leaving such nodes out would bias the result.
+        Failures in training are no reason: leaving such nodes out would bias the result.
         """
         now, node_of = self._roster.state.round, self._roster.node_of
-        keys = [*self._evaluation.resting(now), *self._training.resting(now, only_silent=True)]
+        keys = self._evaluation.resting(now)
         return {node_of[key] for key in keys if key in node_of} | self.census.unproven()
 
     def settle_evaluation(
@@ -171,6 +174,10 @@ class Coordinator:
             {key: failures[node_id] for node_id, key in keys.items() if node_id in failures},
             self._roster.name_by_key,
         )
+
+    def class_totals(self) -> tuple[Floats, Floats]:
+        """Return the samples of each class that the members have trained on, and that they hold."""
+        return column_sums(self._roster.state.asked), column_sums(self._roster.histograms)
 
     def snapshots(self) -> Snapshots:
         """Return the memory of all parts, as of the last settled round."""
@@ -195,7 +202,7 @@ class Coordinator:
         return RoundInputs(roster.histograms, self._options.client_budget, barred)
 
     def _choose(self) -> Plan | None:
-        roster, needed = self._roster, self._options.min_clients
+        roster = self._roster
         returned = roster.take_returned()
         self._training.give_early_chance(returned, roster.now)
         self._evaluation.give_early_chance(returned, roster.now)
@@ -203,22 +210,24 @@ class Coordinator:
             [key for key in keys if key in roster.node_of]
             for keys in (self._training.in_doubt(roster.now), self._training.resting(roster.now))
         )
-        barred, recalled = doubted + resting, 0
-        if doubted:  # they take the seats that would stay empty
-            others = roster.num_with_data() - len(barred)
-            recalled = min(len(doubted), max(0, self._options.seats - others))
-        while True:
-            try:
-                plan = plan_round(self._inputs(barred[recalled:]), self._options, roster.state)
-                short = needed - len(plan.clients)
-            except NoCandidatesError:
-                short = needed
-            if short <= 0:
+        if doubted:
+            # They take the seats that would stay empty, but somebody else must be tried too.
+            others = roster.num_with_data() - len(doubted) - len(resting)
+            plan = self._plan_without(doubted[max(0, self._options.seats - others) :] + resting)
+            if plan and not (others and {roster.keys[row] for row in plan.clients} <= {*doubted}):
                 return plan
-            if recalled >= len(barred):
-                return None
-            # Resting nodes are called back only as far as the round needs them.
-            recalled += max(short, recalled)
+        # Nodes are called back only as far as min_clients needs them.
+        barred, recalled = doubted + resting, 0
+        while not (plan := self._plan_without(barred[recalled:])) and recalled < len(barred):
+            recalled += 1 + recalled // 4
+        return plan
+
+    def _plan_without(self, barred: Sequence[str]) -> Plan | None:
+        try:
+            plan = plan_round(self._inputs(barred), self._options, self._roster.state)
+        except NoCandidatesError:
+            return None
+        return plan if len(plan.clients) >= self._options.min_clients else None
 
     def _skip(self, server_round: int) -> None:
         roster = self._roster
@@ -237,7 +246,7 @@ class Coordinator:
             if member.cause is None:
                 successes.append(member.client)
                 continue
-            failures[member.client] = Failure(member.cause, member.status == "silent")
+            failures[member.client] = Failure(member.cause)
             if NO_SAMPLES in member.cause:
                 self.census.ask_again(node_id)
         self._training.record(self._roster.now, successes, failures, self._roster.name_by_key)

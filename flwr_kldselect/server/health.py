@@ -33,7 +33,6 @@ class _Streak:
     first_round: int = 0
     rest: int = 0
     rests_until: int = 0
-    is_silent: bool = False
     failed_with_all: bool = False
     had_early_chance: bool = False
 
@@ -70,7 +69,7 @@ class Health(Generic[_Node]):
             is_new = node not in self._streaks
             streak = self._streaks.setdefault(node, _Streak(before))
             self._fail(node, streak, now)
-            streak.is_silent, streak.failed_with_all = failure.is_silent, not successes
+            streak.failed_with_all = not successes
             (logger.warning if is_new else logger.info if streak.rest else logger.debug)(
                 "KLDSelect: %s is set aside for %s after %s: %s",
                 name(node),
@@ -83,12 +82,12 @@ class Health(Generic[_Node]):
         """Take note that the fleet works, so that the next failures are the nodes' own."""
         self._signs_of_life += 1
 
-    def resting(self, now: int, *, only_silent: bool = False) -> list[_Node]:
+    def resting(self, now: int) -> list[_Node]:
         """Return the nodes at rest in this round, those whose rest ends first at the front."""
         ends = {
             node: streak.rests_until
             for node, streak in self._streaks.items()
-            if now <= streak.rests_until and (streak.is_silent or not only_silent)
+            if now <= streak.rests_until
         }
         return sorted(ends, key=ends.__getitem__)
 

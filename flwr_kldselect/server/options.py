@@ -23,6 +23,7 @@ _PLAN_SETTINGS = (
 class ServerOptions(SelectionOptions):
     """Holds the defaults. ``KLDSelect`` documents the fields."""
 
+    local_steps: int | None = None
     num_classes: int | None = None
     min_available_nodes: int = 1
     wait_timeout: float = 600.0
@@ -46,8 +47,9 @@ class ServerOptions(SelectionOptions):
             self.num_classes = len(self.class_weights)
         for name in ("min_available_nodes", "max_queries", "forget_after", "keep_plans"):
             setattr(self, name, check_whole(name, getattr(self, name), 1))
-        if self.refresh_every is not None:
-            self.refresh_every = check_whole("refresh_every", self.refresh_every, 1)
+        for name in ("local_steps", "refresh_every"):
+            if getattr(self, name) is not None:
+                setattr(self, name, check_whole(name, getattr(self, name), 1))
         self.wait_timeout = check_positive("wait_timeout", self.wait_timeout)
         self.query_timeout = check_positive("query_timeout", self.query_timeout)
         self.settle_time = check_real("settle_time", self.settle_time)

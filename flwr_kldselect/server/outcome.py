@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from flwr_kldselect.protocol import Histogram
-from flwr_kldselect.selection.counts import Floats
+from flwr_kldselect.selection.counts import Floats, Ints
 
 # The Message API numbers its nodes, and the legacy API names them.
 NodeId = int | str
@@ -50,13 +50,20 @@ class MemberOutcome:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """The members in the plan's order, and a row for each of what it trained on, by class."""
+    """The members in the plan's order, and a row for each of what it drew, if it trained."""
 
     members: dict[NodeId, MemberOutcome]
-    trained: Floats
+    drawn: Ints
     is_verified: bool
 
     @property
     def weights(self) -> dict[NodeId, float]:
         """Return the weight of each update that is to be aggregated."""
         return {n: m.samples for n, m in self.members.items() if m.status == "trained"}
+
+    @property
+    def pooled(self) -> Floats:
+        """Return the samples of each class, as far as the updates count for them."""
+        samples = [member.samples for member in self.members.values()]
+        pooled: Floats = (samples / self.drawn.sum(axis=1).clip(1)) @ self.drawn
+        return pooled

@@ -76,18 +76,22 @@ def _train(message: Message, experiment: Experiment, partition: int, labels: Int
 
     rows = load_split(experiment)[partition]
     sampler = QuotaSampler(message, labels)
-    batches = (
-        batch
-        for _ in range(experiment.epochs)
-        for batch in training.even_batches(rows[list(sampler)], experiment.batch_size)
-    )
+
+    def epoch() -> list[Ints]:
+        if sampler.local_steps:
+            return [rows[batch] for batch in sampler.batches()]
+        return training.even_batches(rows[list(sampler)], experiment.batch_size)
+
+    batches = (batch for _ in range(experiment.epochs) for batch in epoch())
     loss_fn: nn.Module = nn.CrossEntropyLoss()
     if experiment.logit_adjustment:
         loss_fn = LogitAdjustedLoss(message, labels, strength=experiment.logit_adjustment)
     model = _model(experiment)
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     proximal_mu = float(str(config.get("proximal-mu", 0)))
-    loss = training.train(model, load_data(experiment), batches, loss_fn, experiment, proximal_mu)
+    loss = training.train(
+        model, load_data(experiment), batches, loss_fn, experiment, proximal_mu, dice
+    )
 
     content = RecordDict(
         {

@@ -1,12 +1,12 @@
 """The models."""
 
+import itertools
+
 import torch
 from torch import nn
 
 from flwr_kldselect.sim.data import load_data
 from flwr_kldselect.sim.experiment import Experiment
-
-_LEAST_CNN_SIDE = 16
 
 
 def build_model(experiment: Experiment) -> nn.Module:
@@ -20,6 +20,8 @@ def build_model(experiment: Experiment) -> nn.Module:
             model = _resnet18(channels, data.num_classes)
         elif experiment.model == "cnn":
             model = _cnn(height, width, channels, data.num_classes)
+        elif experiment.model == "cnn4":
+            model = _cnn4(height, width, channels, data.num_classes)
         else:
             model = nn.Sequential(*_head(height * width * channels, data.num_classes))
     # The images are stored channels-last, and convolutions on a CPU are faster so.
@@ -39,11 +41,7 @@ def _head(features: int, num_classes: int) -> list[nn.Module]:
 
 
 def _cnn(height: int, width: int, channels: int, num_classes: int) -> nn.Module:
-    if min(height, width) < _LEAST_CNN_SIDE:
-        raise ValueError(
-            f"the cnn needs images of {_LEAST_CNN_SIDE} pixels a side, and these are "
-            f"{height} x {width}. Set model = 'mlp', or image-size"
-        )
+    _check_size("cnn", height, width, 16)
     rows, columns = (((side - 4) // 2 - 4) // 2 for side in (height, width))
     # Pooling before the ReLU gives the same result on a quarter of the values.
     return nn.Sequential(
@@ -51,6 +49,26 @@ def _cnn(height: int, width: int, channels: int, num_classes: int) -> nn.Module:
         *(nn.Conv2d(16, 32, 5), nn.MaxPool2d(2), nn.ReLU()),
         *_head(32 * rows * columns, num_classes),
     )
+
+
+def _cnn4(height: int, width: int, channels: int, num_classes: int) -> nn.Module:
+    _check_size("cnn4", height, width, 8)
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise((channels, 32, 64, 96, 128)):
+        pooling = [nn.MaxPool2d(2)] if outputs < 128 else []
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        layers += [convolution, *pooling, nn.GroupNorm(8, outputs), nn.ReLU()]
+    return nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, num_classes)
+    )
+
+
+def _check_size(name: str, height: int, width: int, least: int) -> None:
+    if min(height, width) < least:
+        raise ValueError(
+            f"the {name} needs images of {least} pixels a side, and these are "
+            f"{height} x {width}. Set model = 'mlp', or image-size"
+        )
 
 
 def _resnet18(channels: int, num_classes: int) -> nn.Module:

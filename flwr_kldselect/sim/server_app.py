@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,11 @@ def run_server(
         if server_round == 0 or not experiment.is_evaluated(server_round):
             return None
         model.load_state_dict(arrays.to_torch_state_dict())
-        accuracy, by_class = evaluate(model, data)
+        offsets = None
+        if isinstance(strategy, KLDSelect) and experiment.logit_offsets != "none":
+            with suppress(ValueError):  # while no round has trained
+                offsets = strategy.logit_offsets(experiment.logit_offsets)
+        accuracy, by_class = evaluate(model, data, offsets)
         return MetricRecord(
             {"accuracy": round(accuracy, 5), "class-accuracy": by_class.round(4).tolist()}
         )

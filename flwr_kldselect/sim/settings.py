@@ -93,11 +93,12 @@ class FleetSettings:
 class TrainingSettings:
     """What a node does with its samples, and on what."""
 
-    model: str = _setting("cnn", _one_of("cnn", "resnet18", "mlp"))
+    model: str = _setting("cnn", _one_of("cnn", "cnn4", "resnet18", "mlp"))
     epochs: int = _setting(1, _count)
     batch_size: int = _setting(32, _count)
     learning_rate: float = _setting(0.05, check_positive)
     logit_adjustment: float = _setting(0.0, check_real)
+    augment: bool = _setting(False, _switch)
     device: str = _setting("auto", _one_of("auto", "cpu", "cuda"), is_local=True)
     client_cpus: int = _setting(1, _count, is_local=True)
     client_gpus: float = _setting(0.25, check_real, is_local=True)
@@ -110,7 +111,9 @@ class ServerSettings:
     rounds: int = _setting(100, _count)
     evaluate_every: int = _setting(5, _count)
 
-    aggregator: str = _setting("fedavg", _one_of("fedavg", "fedprox", "fedavgm", "fedadam", "muon"))
+    aggregator: str = _setting(
+        "fedavg", _one_of("fedavg", "fedprox", "fedavgm", "fedadam", "muon", "shampoo")
+    )
     proximal_mu: float = _setting(0.01, check_real)
     server_learning_rate: float = _setting(1.0, check_positive)
     server_momentum: float = _setting(0.8, _share)
@@ -119,6 +122,9 @@ class ServerSettings:
     adam_tau: float = _setting(0.001, check_positive)
     muon_learning_rate: float = _setting(0.1, check_positive)
     muon_weight_decay: float = _setting(0.5, check_real)
+    shampoo_learning_rate: float = _setting(0.2, check_positive)
+    shampoo_weight_decay: float = _setting(0.25, check_real)
+    logit_offsets: str = _setting("none", _one_of("none", "uniform", "federation"))
 
     selector: str = _setting("balanced", _one_of(*SELECTORS, "none"))
     max_clients: int = _setting(SelectionOptions.max_clients, _count)
@@ -127,6 +133,7 @@ class ServerSettings:
     quotas: bool = _setting(True, _switch)
     oversampling: bool = _setting(False, _switch)
     client_budget: int = _setting(0, _whole)
+    local_steps: int = _setting(0, _whole)
     round_budget: int = _setting(0, _whole)
     buffer_share: float = _setting(FedEntOpt.buffer_share, _share)
     exploration: float = _setting(FedCBS.exploration, check_real)

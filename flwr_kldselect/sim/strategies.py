@@ -13,6 +13,7 @@ from flwr_kldselect import (
     SelectionRequest,
     Selector,
     ServerMuon,
+    ServerShampoo,
 )
 from flwr_kldselect.selection.options import SELECTORS
 from flwr_kldselect.sim.data import load_data
@@ -27,6 +28,7 @@ def build_strategy(experiment: Experiment) -> Strategy:
     return KLDSelect(
         aggregator,
         **selection_options(experiment),
+        local_steps=experiment.local_steps or None,
         num_classes=load_data(experiment).num_classes,
         min_available_nodes=experiment.num_clients,
         settle_time=0,
@@ -75,6 +77,14 @@ def _aggregator(experiment: Experiment) -> Strategy:
             learning_rate=experiment.muon_learning_rate,
             momentum=momentum,
             weight_decay=experiment.muon_weight_decay,
+            **sampling,
+        )
+    if experiment.aggregator == "shampoo":
+        return ServerShampoo(
+            num_rounds=experiment.rounds,
+            learning_rate=experiment.shampoo_learning_rate,
+            momentum=momentum,
+            weight_decay=experiment.shampoo_weight_decay,
             **sampling,
         )
     return FedAvg(**sampling)

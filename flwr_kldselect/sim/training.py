@@ -11,6 +11,7 @@ from flwr_kldselect.sim.data import ImageData
 from flwr_kldselect.sim.settings import TrainingSettings
 
 _EVALUATION_BATCH = 128
+_SHIFT = 2
 
 
 def even_batches(rows: Ints, batch_size: int) -> list[Ints]:
@@ -33,6 +34,21 @@ def as_tensors(
     return images, torch.from_numpy(data.labels[rows]).to(device)
 
 
+def augmented(images: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+    """Mirror half of the images, and shift each by up to two pixels."""
+    count, _, height, width = images.shape
+    shifts = rng.integers(-_SHIFT, _SHIFT + 1, (2, count, 1))
+    rows = np.clip(np.arange(height) + shifts[0], 0, height - 1)
+    columns = np.clip(np.arange(width) + shifts[1], 0, width - 1)
+    columns = np.where(rng.random((count, 1)) < 0.5, columns[:, ::-1], columns)
+    places = (np.arange(count)[:, None, None] * height + rows[:, :, None]) * width + columns[
+        :, None
+    ]
+    pixels = images.permute(0, 2, 3, 1).flatten(0, 2)
+    moved = pixels.index_select(0, torch.from_numpy(places.ravel()).to(images.device))
+    return moved.reshape(count, height, width, -1).permute(0, 3, 1, 2)
+
+
 def train(
     model: nn.Module,
     data: ImageData,
@@ -40,6 +56,7 @@ def train(
     loss_fn: nn.Module,
     settings: TrainingSettings,
     proximal_mu: float,
+    rng: np.random.Generator,
 ) -> float:
     """Take one SGD step for each batch, and return the mean loss."""
     # One-class clients drive gradients into denormals, which CPUs are slow at.
@@ -51,6 +68,8 @@ def train(
     losses = []
     for rows in batches:
         images, labels = as_tensors(data, rows, parameters[0].device)
+        if settings.augment:
+            images = augmented(images, rng)
         optimizer.zero_grad()
         loss = loss_fn(model(images), labels)
         loss.backward()
@@ -64,15 +83,15 @@ def train(
 
 
 @torch.inference_mode()
-def evaluate(model: nn.Module, data: ImageData) -> tuple[float, Floats]:
+def evaluate(
+    model: nn.Module, data: ImageData, offsets: Floats | None = None
+) -> tuple[float, Floats]:
     """Return the accuracy on the evaluation rows, and that of each class among them."""
     model.eval()
     device = next(model.parameters()).device
-    guesses = [
-        model(as_tensors(data, rows, device)[0]).argmax(dim=1)
-        for rows in even_batches(data.test, _EVALUATION_BATCH)
-    ]
+    batches = even_batches(data.test, _EVALUATION_BATCH)
+    logits = torch.cat([model(as_tensors(data, rows, device)[0]) for rows in batches]).cpu().numpy()
     labels = data.labels[data.test]
-    is_right = torch.cat(guesses).cpu().numpy() == labels
+    is_right = (logits if offsets is None else logits + offsets).argmax(axis=1) == labels
     sizes = np.bincount(labels)
     return float(is_right.mean()), np.bincount(labels, is_right)[sizes > 0] / sizes[sizes > 0]

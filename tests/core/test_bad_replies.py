@@ -81,7 +81,7 @@ BAD_UPDATES = {
 }
 BAD_EVALUATIONS = {
     **BAD_METRICS,
-    "in ['MetricRecord more']": lambda content: content.update({"more": MetricRecord()}),
+    "one MetricRecord, found 2": lambda content: content.update({"more": MetricRecord()}),
 }
 
 

@@ -254,6 +254,8 @@ def test_a_resume_in_the_midst_of_failures_and_restarts_equals_an_unbroken_run(p
 
 def test_a_second_run_on_the_same_file_is_refused(path):
     def intrude(number):
+        for file in path.parent.iterdir():
+            file.read_bytes()  # as a backup would, which must not end the lock
         with pytest.raises(CheckpointError, match="in use by another run"):
             run(make_strategy(), Federation(HISTOGRAMS), 9, checkpoint=path)
         with pytest.raises(CheckpointError, match="in use by another run"):

@@ -62,10 +62,11 @@ def test_dead_nodes_are_asked_rarely(nodes, dead, seats, fault, death):
     assert max(asks(strategy, after=death - 1)[k] for k in range(dead)) <= 10
 
 
-@pytest.mark.parametrize("selector", ["paper", "balanced", "fedcbs"])
-def test_a_selectors_dead_favourites_do_not_pass_for_an_outage(selector):
+@pytest.mark.parametrize("selector", ["paper", "balanced", "stratified", "fedcbs"])
+@pytest.mark.parametrize("seats", [2, 10])
+def test_a_selectors_dead_favourites_do_not_pass_for_an_outage(selector, seats):
     grid = Federation([[90, 90, 90, 90]] * 2 + one_class_each(8))
-    strategy = make_strategy(selector=selector, max_clients=2)
+    strategy = make_strategy(selector=selector, max_clients=seats)
     run(strategy, grid, 100, failing(grid, lambda k, r: k < 2 and r > 1))
     assert sum(plan.status == "trained" for plan in strategy.plans.values()) >= 80
 
@@ -175,5 +176,5 @@ def test_only_what_reaches_the_model_is_booked():
     grid, strategy = Federation([[60]]), make_strategy(inner, client_budget=20)
     grid.faults[0, "train"] = lambda content: content["metrics"].update({"num-examples": 15})
     sent = [play(strategy, grid, number)[0][0].content["config"] for number in (1, 2, 3)]
-    assert [config["kldselect-offsets"] for config in sent] == [[0], [15], [15]]
+    assert [config["kldselect-offsets"] for config in sent] == [[0], [20], [20]]  # what it drew
     assert [plan.class_samples for plan in strategy.plans.values()] == [(15,), (0,), (15,)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from federation import GONE, Federation, make_strategy, run
+from federation import GONE, SILENT, Federation, make_strategy, run
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import FedAvg
 
@@ -57,8 +57,29 @@ def test_a_function_that_sums_and_names_its_keys_sees_no_invented_counts(aggrega
     assert [metrics[key] for key in ("accuracy", "hits-0", "hits-1")] == [1, 7, 11]
 
 
-def test_a_node_that_cannot_train_is_still_evaluated():
+def test_a_function_may_rename_its_sums_and_add_up_lists(aggregated):
+    def sums(contents, _):
+        nodes = [content["metrics"] for content in contents]
+        by_class = np.sum([metrics["hits"] for metrics in nodes], axis=0).tolist()
+        return MetricRecord({"all-tp": sum(m["tp"] for m in nodes), "by-class": by_class})
+
+    metrics = aggregated({"tp": 5, "hits": [9, 9]}, {"hits": [9]}, {"hits": [9]}, aggregate_fn=sums)
+    assert (metrics["all-tp"], metrics["by-class"]) == (5, [27, 9])
+
+
+def test_an_aggregation_of_ones_own_that_copes_with_gaps_sees_them():
+    class Counting(FedAvg):
+        def aggregate_evaluate(self, server_round, replies):
+            return {"tp": np.float32(sum(r.content["metrics"].get("tp", 0) for r in replies))}
+
+    grid = Federation([[10]] * 4)
+    grid.faults[0, "evaluate"] = lambda content: content["metrics"].update({"tp": 5})
+    assert run(make_strategy(Counting()), grid, 1).evaluate_metrics_clientapp[1] == {"tp": 5}
+
+
+@pytest.mark.parametrize("fault", [GONE, SILENT])
+def test_a_node_that_cannot_train_is_still_evaluated(fault):
     grid = Federation(10 * np.eye(4, dtype=int))
-    grid.faults[0, "train"] = GONE
+    grid.faults[0, "train"] = fault
     run(make_strategy(FedAvg()), grid, 12)
     assert grid.sent["evaluate"][0] == 12

@@ -145,6 +145,34 @@ def test_nodes_that_drop_a_layer_by_mistake_cannot_take_it_from_the_model(seats)
     assert set(strategy.start(grid, model(w=3, bn=2), 8).arrays) == {"w", "bn"}
 
 
+@pytest.mark.parametrize("alone_in", [1, 2])
+def test_a_lone_reply_cannot_shrink_the_model_of_a_subclass_or_after_a_resume(alone_in, tmp_path):
+    for number in (1, 2, 3):
+
+        def edit(k, content, number=number):
+            assert k == 0 or number != alone_in, "dropout"
+            if k == 0:
+                keep_private(k, content)
+
+        inner = Halving()
+        inner.fraction_evaluate = 0.0
+        arguments = {"checkpoint": tmp_path / "c", "on_round": lambda _: True}
+        result = make_strategy(inner).start(federation(edit), model(w=3, bn=2), 3, **arguments)
+    assert values(result.arrays) == {"w": [2] * 3, "bn": [2] * 2}
+
+
+def test_a_further_record_may_differ_between_nodes():
+    class Prototypes(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            self.classes = {name for reply in replies for name in reply.content.pop("prototypes")}
+            return super().aggregate_train(server_round, replies)
+
+    strategy = make_strategy(Prototypes(fraction_evaluate=0.0))
+    grid = federation(lambda k, content: content.update({"prototypes": model(**{f"c{k}": 2})}))
+    strategy.start(grid, model(w=3), 1)
+    assert strategy.strategy.classes == {"c0", "c1", "c2", "c3"}
+
+
 def test_an_overridden_start_is_named(warnings_logged):
     make_strategy(Halving())
     assert not warnings_logged()

@@ -1,0 +1,150 @@
+"""What the server optimisers share: the average change, the schedule, and what must not move."""
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flwr_kldselect.checks import brief, check_positive, check_real, check_whole, first_mismatch
+from flwr_kldselect.log import logger
+from flwr_kldselect.optimisers.arrays import Model, Values, is_layer, matrix_shape, statistics
+from flwr_kldselect.selection.counts import Mask
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Rule:
+    """An optimiser's settings and memory, in NumPy alone. A subclass gives the direction."""
+
+    num_rounds: int
+    learning_rate: float
+    momentum: float = 0.8
+    weight_decay: float
+    exempt: Sequence[str] = ()
+    resolution: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.num_rounds = check_whole("num_rounds", self.num_rounds, 1)
+        self.learning_rate = check_positive("learning_rate", self.learning_rate)
+        self.momentum = check_real("momentum", self.momentum, 0, 1)
+        if self.momentum == 1:
+            raise ValueError("momentum must be below 1, or no update would ever count")
+        self.weight_decay = check_real("weight_decay", self.weight_decay)
+        if self.learning_rate * self.weight_decay > 1:
+            raise ValueError(
+                f"learning_rate={self.learning_rate} times weight_decay={self.weight_decay} is "
+                "above 1, which would flip the sign of the weights"
+            )
+        self.exempt = (self.exempt,) if isinstance(self.exempt, str) else tuple(self.exempt)
+        if not all(isinstance(pattern, str) for pattern in self.exempt):
+            raise ValueError(f"exempt must be names such as 'head.*', got {brief(self.exempt)}")
+        self.resolution = check_real("resolution", self.resolution)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._momenta: dict[str, Values] = {}
+
+    def _layer_direction(self, name: str, change: Values, is_touched: Mask, model: Model) -> Values:
+        """Return a layer's step at a rate of 1. ``change`` is a matrix, and may be overwritten."""
+        raise NotImplementedError
+
+    def _vector_step(self, name: str, change: Values, rate: float) -> Values:
+        """Return what to add to a trained array that is no layer."""
+        return change
+
+    def _begin(self, server_round: int, sent: Model) -> None:
+        """Note the model that the round's updates start from."""
+        if server_round == 1:
+            self._forget()
+        if server_round == self.num_rounds + 1:
+            logger.warning(
+                "%s: the run goes on past num_rounds=%d, at the last and lowest learning rate",
+                *(type(self).__name__, self.num_rounds),
+            )
+        self._averaged = set(statistics(sent))
+        for pattern in self.exempt:
+            found = [n for n in sent.shapes if n == pattern or fnmatch.fnmatchcase(n, pattern)]
+            if not found and server_round == 1:
+                raise ValueError(
+                    f"exempt={pattern!r} matches none of the arrays {brief(list(sent.shapes), 200)}"
+                )
+            self._averaged.update(found)
+
+    def _stepped(
+        self, server_round: int, name: str, sent: Model, updates: Sequence[tuple[float, Model]]
+    ) -> Values:
+        """Return an array after this round. One at a time, so that memory stays small."""
+        weights = sent.read(name)
+        change, is_trained = _mean_change(name, weights, updates)
+        is_moved = np.abs(change) > self.resolution
+        if not is_moved.any():
+            return weights
+        if name in self._averaged or not is_trained:
+            return np.asarray(
+                weights + change, weights.dtype if weights.dtype.kind == "f" else None
+            )
+        rate = self.learning_rate * max(1, self.num_rounds + 1 - server_round) / self.num_rounds
+        if not is_layer(weights.shape):
+            step = self._vector_step(name, change, rate) * is_moved
+            return np.asarray(weights + step, _float_type(weights))
+
+        shape = matrix_shape(weights.shape)
+        is_moved, change = is_moved.reshape(shape), change.reshape(shape)
+        # A row or a column that nobody touched, as in an embedding, neither moves nor decays.
+        is_touched = np.outer(is_moved.any(axis=1), is_moved.any(axis=0))
+        change *= is_touched
+        step = self._layer_direction(name, change, is_touched, sent)
+        with np.errstate(invalid="ignore"):
+            step -= self.weight_decay * weights.reshape(shape)
+        step *= rate
+        step[~is_touched] = 0
+        step += weights.reshape(shape)
+        return step.reshape(weights.shape).astype(_float_type(weights), copy=False)
+
+    def _momentum_of(self, name: str, like: Values) -> Values:
+        """Return an array's momentum, to be changed in place."""
+        if name not in self._momenta:
+            self._momenta[name] = np.zeros_like(like)
+        self._momenta[name] = np.asarray(self._momenta[name], like.dtype, order="C").reshape(
+            like.shape
+        )
+        return self._momenta[name]
+
+
+def check_updates(sent: Model, updates: Sequence[tuple[float, Model]]) -> list[str]:
+    """Return the arrays that the updates have. Nodes may keep some to themselves."""
+    for _, update in updates:
+        returned = {name: shape for name, shape in sent.shapes.items() if name in update.shapes}
+        if mismatch := first_mismatch(update.shapes, returned):
+            raise ValueError(
+                "array {!r} is {} in the updates, and {} in the model that was sent".format(
+                    *mismatch
+                )
+            )
+    return [name for name in sent.shapes if name in updates[0][1].shapes]
+
+
+def _mean_change(
+    name: str, weights: Values, updates: Sequence[tuple[float, Model]]
+) -> tuple[Values, bool]:
+    """Return the weighted mean of the changes, and whether the nodes hold the array as floats.
+
+    The mean of the arrays themselves would have rounding errors, which a step blows up.
+    """
+    total = sum(weight for weight, _ in updates)
+    change = np.zeros(weights.shape, np.promote_types(weights.dtype, np.float32))
+    own = np.empty_like(change)
+    for weight, model in updates:
+        update = model.read(name)
+        is_float = update.dtype.kind == "f"
+        # A node with narrower floats started from the rounded weights.
+        start = weights.astype(update.dtype, copy=False) if is_float else weights
+        own[...] = 0
+        np.subtract(update, start, out=own, where=update != start, dtype=own.dtype)  # inf may stay
+        own *= weight / total
+        change += own
+    return change, is_float
+
+
+def _float_type(weights: Values) -> np.dtype[np.floating]:
+    return weights.dtype if weights.dtype.kind == "f" else np.dtype(np.float64)

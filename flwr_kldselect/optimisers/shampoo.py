@@ -1,0 +1,94 @@
+"""Shampoo's step: after Gupta, Koren and Singer, 2018."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from flwr_kldselect.optimisers.arrays import Model, Values, blocks, is_layer, matrix_shape
+from flwr_kldselect.optimisers.rule import Rule
+from flwr_kldselect.selection.counts import Mask
+
+_FACTOR_MEMORY = 0.9
+# The share of a factor's largest eigenvalue that is added to each.
+_DAMPING = 1e-3
+# A vector's root mean square step, beside a layer's step for each of its outputs.
+_VECTOR_RATE = 0.1
+_LONGEST_BLOCK = 512
+# The factors hold at most as many numbers as the model, or for a small model so many.
+_LEAST_ALLOWANCE = 2**22
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Shampoo(Rule):
+    """A layer's Nesterov momentum is whitened from both sides by its recent changes."""
+
+    learning_rate: float = 0.2
+    weight_decay: float = 0.25
+
+    def _forget(self) -> None:
+        super()._forget()
+        # By side, block and name: a running sum of the changes' Gram matrices.
+        self._factors: dict[str, Values] = {}
+
+    def _layer_direction(self, name: str, change: Values, is_touched: Mask, model: Model) -> Values:
+        longest = _block_length(model)
+        _scale(change, 1)
+        sides = {"left": change, "right": change.T}
+        factors = {
+            side: self._updated_factors(f"{side}/{name}", rows, longest)
+            for side, rows in sides.items()
+        }
+        self._look_ahead(name, change)
+        for side, rows in sides.items():
+            change *= is_touched
+            _whiten(rows, factors[side])
+        change *= is_touched
+        # The shorter side stands for the outputs, so the order of the axes does not matter.
+        _scale(change, math.sqrt(min(is_touched.any(axis=axis).sum() for axis in (0, 1))))
+        return change
+
+    def _vector_step(self, name: str, change: Values, rate: float) -> Values:
+        _scale(change, 1)
+        self._look_ahead(name, change)
+        _scale(change, _VECTOR_RATE * rate * math.sqrt(np.count_nonzero(change)))
+        return change
+
+    def _look_ahead(self, name: str, change: Values) -> None:
+        momentum = self._momentum_of(name, change)
+        momentum *= self.momentum
+        momentum += change
+        change += self.momentum * momentum
+
+    def _updated_factors(self, side: str, rows: Values, longest: int) -> list[tuple[slice, Values]]:
+        """Return the blocks in which this round has a change, each with its factor."""
+        updated = []
+        for block in blocks(len(rows), longest):
+            if rows[block].any():
+                key, gram = f"{block.start}:{block.stop}/{side}", rows[block] @ rows[block].T
+                self._factors[key] = gram + _FACTOR_MEMORY * self._factors.get(key, 0)
+                updated.append((block, self._factors[key]))
+        return updated
+
+
+def _whiten(rows: Values, factors: list[tuple[slice, Values]]) -> None:
+    """Multiply each block by the inverse square root of its factor, in place."""
+    spectra = [np.linalg.eigh(factor) for _, factor in factors]
+    floor = _DAMPING * max(squares[-1] for squares, _ in spectra)
+    for (block, _), (squares, vectors) in zip(factors, spectra, strict=True):
+        rows[block] = (vectors / np.sqrt(squares + floor)) @ (vectors.T @ rows[block])
+
+
+def _scale(values: Values, norm: float) -> None:
+    if largest := max(values.max(), -values.min()):
+        values /= largest  # or the squares of tiny changes would vanish
+        values *= norm / np.linalg.norm(values)
+
+
+def _block_length(model: Model) -> int:
+    """Return the longest block at which all the factors fit their allowance."""
+    layers = np.array([matrix_shape(shape) for shape in model.shapes.values() if is_layer(shape)])
+    allowance, longest = max(_LEAST_ALLOWANCE, layers.prod(axis=1).sum()), _LONGEST_BLOCK
+    while (layers * np.minimum(layers, longest)).sum() > allowance and longest > 1:
+        longest //= 2
+    return longest

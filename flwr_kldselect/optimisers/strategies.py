@@ -1,0 +1,144 @@
+"""The optimisers as strategies of Flower's Message API."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import cast
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+
+from flwr_kldselect.log import logger
+from flwr_kldselect.optimisers.arrays import Model
+from flwr_kldselect.optimisers.muon import Muon
+from flwr_kldselect.optimisers.rule import Rule, check_updates
+from flwr_kldselect.optimisers.shampoo import Shampoo
+
+_AggregateFn = Callable[[list[RecordDict], str], MetricRecord]
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class _Sampling(FedAvg):
+    """FedAvg's keywords, so that they show in the signatures."""
+
+    fraction_train: float = 1.0
+    fraction_evaluate: float = 1.0
+    min_train_nodes: int = 2
+    min_evaluate_nodes: int = 2
+    min_available_nodes: int = 2
+    weighted_by_key: str = "num-examples"
+    arrayrecord_key: str = "arrays"
+    configrecord_key: str = "config"
+    train_metrics_aggr_fn: _AggregateFn | None = None  # type: ignore[assignment]
+    evaluate_metrics_aggr_fn: _AggregateFn | None = None  # type: ignore[assignment]
+
+
+class _Shell(Rule, _Sampling):
+    """Samples as FedAvg does, and steps by its rule."""
+
+    def __post_init__(self) -> None:
+        FedAvg.__init__(self, **{f.name: getattr(self, f.name) for f in fields(_Sampling)})
+        super().__post_init__()
+        self._sent = ArrayRecord()
+
+    def summary(self) -> None:
+        """Log the settings."""
+        logger.info(
+            "\t├──> %s: learning rate %g over %d rounds, momentum %g, weight decay %g",
+            type(self).__name__,
+            *(self.learning_rate, self.num_rounds, self.momentum, self.weight_decay),
+        )
+        super().summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Sample as FedAvg does, and note the model that the updates start from."""
+        self._sent = arrays
+        self._begin(server_round, as_model(arrays))
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Step in the direction of the replies' weighted average."""
+        contents = [r.content for r in self._check_and_log_replies(replies, is_train=True)[0]]
+        if not contents:
+            return None, None
+        updates = [
+            (cast("float", metrics[self.weighted_by_key]), as_model(arrays))
+            for content in contents
+            for metrics in content.metric_records.values()
+            for arrays in content.array_records.values()
+        ]
+        # First, so that an error in the user's function leaves the momentum as it was.
+        metrics = cast("_AggregateFn", self.train_metrics_aggr_fn)(contents, self.weighted_by_key)
+        sent, stepped = as_model(self._sent), ArrayRecord()
+        for name in check_updates(sent, updates):
+            stepped[name] = Array(self._stepped(server_round, name, sent, updates))
+        return stepped, metrics
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ServerShampoo(Shampoo, _Shell):
+    """FedAvg with Shampoo as the server's optimiser, made for ``local_steps=1``.
+
+    Each layer follows the Nesterov momentum of its averaged updates, whitened from
+    both sides and scaled to a fixed size, so the clients' learning rate hardly matters.
+    What no client changed stays as it is: whole arrays, and rows or columns of a layer.
+    Integer arrays and BatchNorm's statistics are averaged.
+
+    Parameters
+    ----------
+    num_rounds : int
+        The length of the run. The learning rate falls linearly over it.
+    learning_rate : float (default: 0.2)
+        The norm of the first step, for each of a layer's outputs.
+    momentum : float (default: 0.8)
+        The share of the momentum that each round keeps, below 1.
+    weight_decay : float (default: 0.25)
+        Each step shrinks the layers by this times its learning rate.
+    exempt : sequence of str
+        Arrays that are only averaged, by name or by a pattern such as ``"head.*"``.
+    resolution : float (default: 0)
+        A change up to this size is noise, as from secure aggregation, and touches nothing.
+    fraction_train, fraction_evaluate, min_train_nodes, min_evaluate_nodes, \
+min_available_nodes, weighted_by_key, arrayrecord_key, configrecord_key, \
+train_metrics_aggr_fn, evaluate_metrics_aggr_fn
+        As for ``FedAvg``.
+
+    References
+    ----------
+    V. Gupta, T. Koren and Y. Singer, "Shampoo: Preconditioned Stochastic Tensor
+    Optimization", ICML 2018.
+
+    Examples
+    --------
+    >>> from flwr_kldselect import KLDSelect
+    >>> optimiser = ServerShampoo(num_rounds=100)
+    >>> strategy = KLDSelect(optimiser, selector="stratified", client_budget=128, local_steps=1)
+    """
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ServerMuon(Muon, _Shell):
+    """FedAvg with server momentum that moves every direction of a layer equally far.
+
+    Each weight matrix or kernel follows the Nesterov momentum of its averaged
+    updates, with all singular values set to the learning rate. A step's size is thus
+    fixed, so momentum cannot run away as FedAvgM's does on one-class clients. Biases
+    and other vectors are averaged. What no client changed stays as it is.
+
+    It takes the keywords of ``ServerShampoo``. ``learning_rate``, the spectral norm of
+    the first step, is 0.1 by default, and ``weight_decay`` 0.5.
+
+    References
+    ----------
+    K. Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
+    S. Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
+    """
+
+
+def as_model(arrays: ArrayRecord) -> Model:
+    """Return a record in the form that the optimisers read."""
+    return Model({name: a.shape for name, a in arrays.items()}, lambda name: arrays[name].numpy())

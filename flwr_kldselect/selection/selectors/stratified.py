@@ -1,0 +1,116 @@
+"""The selector that is fair to samples: each round is a stratified batch of the federation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flwr_kldselect.selection.counts import Floats, Ints, column_sums, row_sums
+from flwr_kldselect.selection.cut_search import CutSearch
+from flwr_kldselect.selection.divergence import kld
+from flwr_kldselect.selection.quota_math import cap_rows, turn_sizes
+from flwr_kldselect.selection.request import Cohort, SelectionRequest
+from flwr_kldselect.selection.waiting_line import largest
+
+# A sample is due until it has been drawn this much more often than its class's average.
+_LEAD = 0.5
+# What a client offers, and how urgent it is, when nothing of it is due.
+_LEAST_OFFER, _LEAST_URGENCY = 0.02, 0.05
+# Each class starts with this share of its part of the round, so that no gain is infinite.
+_HEAD_START = 0.2
+# A client that has waited so many rotations may claim one seat in ten, however small it is.
+_OVERDUE_ROTATIONS, _SEATS_PER_CLAIM = 4, 10
+# In a large federation, only a short list is scored.
+_LEAST_LIST, _LIST_CELLS = 256, 2**17
+_SCARCE_CLASSES, _HOLDERS = 16, 4
+_MOST_FITS, _FIT_CELLS = 30, 2**19
+
+
+@dataclass(frozen=True)
+class Stratified:
+    """Draws the samples of a class about equally often, whoever holds them."""
+
+    def choose(self, request: SelectionRequest) -> Cohort:
+        """Return the round's cohort."""
+        picked = np.flatnonzero(request.state.picks)
+        levels = column_sums(request.state.asked[picked])
+        levels = levels / np.maximum(column_sums(request.holdings), 1) + _LEAD
+        overdue = _overdue(request)
+        rows = _short_list(request, overdue)
+
+        held = request.holdings[rows].astype(np.float32)
+        due = np.clip(held * levels.astype(np.float32) - request.state.asked[rows], 0, held)
+        urgencies = due.sum(axis=1) / held.sum(axis=1) + _LEAST_URGENCY
+        offers = due + _LEAST_OFFER * held
+        offers *= np.minimum(1, request.sizes[rows] / offers.sum(axis=1))[:, None]
+        places = _seat(request, offers, urgencies, len(overdue))
+
+        clients = rows[places]
+        quotas = _fit(request, clients, offers[places].astype(np.float64))
+        if kld(quotas.sum(axis=0), request.target) < request.kld_threshold:
+            return Cohort(clients, quotas)
+        return CutSearch(request, clients.tolist(), quotas).cohort()
+
+
+def _overdue(request: SelectionRequest) -> Ints:
+    rows, seats, state = request.candidates, request.max_clients, request.state
+    latest = state.round - _OVERDUE_ROTATIONS * len(rows) / seats
+    waiting = rows[state.last_turn[rows] <= latest] if latest >= 0 else rows[:0]
+    return waiting[largest(-state.last_turn[waiting].astype(float), -(-seats // _SEATS_PER_CLAIM))]
+
+
+def _short_list(request: SelectionRequest, overdue: Ints) -> Ints:
+    """Return the overdue clients, and then in random order the others that are worth scoring."""
+    rows, state = request.candidates, request.state
+    length = max(min(_LEAST_LIST, _LIST_CELLS // len(request.target)), 2 * request.max_clients)
+    if len(rows) > length:
+        # A client's claim to be listed falls with the share of its data that has been drawn.
+        picked = np.flatnonzero(state.picks)
+        used = np.zeros(len(request.sizes))
+        used[picked] = row_sums(state.asked[picked]) / np.maximum(
+            row_sums(request.holdings[picked]), 1
+        )
+        claims = _LEAD * request.rng.random(len(used)) - used
+        listed = rows[largest(claims[rows], length)]
+        pooled = column_sums(request.holdings[listed])
+        shares = pooled / np.maximum(request.target * pooled.sum(), 1e-100)
+        scarce = np.flatnonzero((shares < 0.5) & (request.target > 0))
+        scarce = scarce[np.lexsort((shares[scarce], state.last_pooled[scarce]))][:_SCARCE_CLASSES]
+        for label in scarce:
+            holders = rows[request.holdings[:, label][rows] > 0]
+            count = max(_HOLDERS, round(request.max_clients * request.target[label]))
+            listed = np.union1d(listed, holders[largest(claims[holders], count)])
+        rows = listed
+    return np.concatenate([overdue, request.rng.permutation(rows[~np.isin(rows, overdue)])])
+
+
+def _seat(request: SelectionRequest, offers: Floats, urgencies: Floats, fixed: int) -> list[int]:
+    """Add, one at a time, whoever's urgency times its gain in the pool's log size is highest."""
+    target = request.target.astype(np.float32)
+    start = _HEAD_START * request.max_clients * offers.sum(axis=1).mean() * target + 1e-9
+    # Each class's gain in an empty pool. A fuller pool discounts it, at one product a seat.
+    gains = np.log1p(offers / start) * (urgencies[:, None] * target)
+    places = list(range(fixed))
+    pooled, is_seated = offers[:fixed].sum(axis=0), np.arange(len(offers)) < fixed
+    while len(places) < request.max_clients:
+        places.append(int(np.where(is_seated, -1, gains @ (start / (start + pooled))).argmax()))
+        is_seated[places[-1]] = True
+        pooled += offers[places[-1]]
+    return places
+
+
+def _fit(request: SelectionRequest, clients: Ints, quotas: Floats) -> Ints:
+    """Scale the classes to the target and the members to their limits, by turns."""
+    held, limits = request.holdings[clients].astype(np.int64), request.sizes[clients]
+    wanted = request.target * limits.sum()
+    for _ in range(min(_MOST_FITS, max(3, _FIT_CELLS // quotas.size))):
+        quotas *= wanted / np.maximum(quotas.sum(axis=0), 1e-9)
+        np.minimum(quotas, held, out=quotas)
+        quotas *= np.minimum(1, limits / quotas.sum(axis=1))[:, None]
+    # Running sums from a random phase round each row without favouring a class.
+    phases = request.rng.random((len(clients), 1))
+    running = np.minimum((quotas.cumsum(axis=1) + phases).astype(np.int64), limits[:, None])
+    whole: Ints = np.minimum(np.diff(running, axis=1, prepend=0), held)
+    lacking = turn_sizes(limits, request) - whole.sum(axis=1)
+    if len(short := np.flatnonzero(lacking > 0)):
+        whole[short] += cap_rows(held[short] - whole[short], lacking[short])
+    return whole
