@@ -4,7 +4,6 @@ import functools
 import io
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -64,10 +63,10 @@ def check_model(
 
 
 def _view_if_possible(sent: bytes | None) -> NDArray[Any] | None:
-    # The strategy may send its arrays in an encoding of its own, which is no node's fault.
-    with suppress(ValueError):
+    try:
         return None if sent is None else _view(sent)
-    return None
+    except ValueError:  # the strategy's own encoding, which is no node's fault
+        return None
 
 
 def _view(data: bytes) -> NDArray[Any]:
@@ -80,8 +79,7 @@ def _view(data: bytes) -> NDArray[Any]:
         raise ValueError(f"has dtype {dtype}, expected numbers")
     if min(shape, default=0) < 0 or len(data) - len(header) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"has too few or too many bytes for shape {shape}")
-    values = np.frombuffer(data, dtype, offset=len(header))
-    return values.reshape(shape, order="F" if is_fortran else "C")
+    return np.ndarray(shape, dtype, data, len(header), order="F" if is_fortran else "C")
 
 
 def _check_values(view: NDArray[Any], sent: NDArray[Any] | None) -> None:

@@ -36,9 +36,9 @@ def with_quotas(
     by_node: dict[NodeId, Message] = {draft.metadata.dst_node_id: draft for draft in drafts}
     messages = [by_node.get(node_id) or _copy(drafts[0], int(node_id)) for node_id in quotas]
     for message, quota in zip(messages, quotas.values(), strict=True):
-        config = message.content.get(config_key)
-        given = config if isinstance(config, ConfigRecord) else {}
-        message.content[config_key] = ConfigRecord({**given, **protocol.encode_quota(quota)})
+        if not isinstance(config := message.content.get(config_key), ConfigRecord):
+            config = message.content[config_key] = ConfigRecord()
+        config.update(protocol.encode_quota(quota))
     return messages
 
 

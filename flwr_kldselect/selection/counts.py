@@ -32,6 +32,9 @@ def as_histograms(histograms: ArrayLike) -> Table:
         )
     if table.dtype.kind not in "iuf":
         table = _as_numbers(np.asarray(histograms, dtype=object))
+    # One pass clears most tables: a negative or a huge count would leave its bits in the union.
+    if table.dtype.kind != "f" and 0 <= int(np.bitwise_or.reduce(table, axis=None)) <= MAX_COUNT:
+        return table
     # NaN fails both comparisons.
     if not (table.min() >= 0 and float(table.max()) <= MAX_COUNT):
         wide = table.astype(np.float64)
@@ -52,7 +55,9 @@ def row_sums(table: Table) -> Ints:
 
 def column_sums(table: Table) -> Floats:
     """Return each class's total."""
-    sums: Floats = np.einsum("ij->j", table, dtype=np.float64, casting="unsafe")
+    # Whole numbers add up faster, if there are too few rows to overflow.
+    kind = np.int64 if table.dtype == np.int64 and len(table) < 2**62 // MAX_COUNT else np.float64
+    sums: Floats = np.einsum("ij->j", table, dtype=kind, casting="unsafe").astype(np.float64)
     return sums
 
 

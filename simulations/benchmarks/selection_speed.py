@@ -51,11 +51,13 @@ def peak_memory(call: Callable[[], object]) -> int:
     return peak
 
 
-def measure(name: str, histograms: Ints) -> None:
+def measure(name: str, histograms: Ints, seats: int = MAX_CLIENTS) -> None:
     """Print a line for each selector: the slower of round 1 and a later round."""
     yardstick = best_time(lambda: np.argsort(-histograms.sum(1), kind="stable"))
-    for selector in ("paper", "balanced"):
-        first = partial(select, histograms, MAX_CLIENTS, 0.1, selector)
+    for selector in ("paper", "balanced", "stratified"):
+        first = partial(select, histograms, seats, 0.1, selector)
+        if selector == "stratified":  # as in its recipe
+            first = partial(first, client_budget=128)
         later = partial(first, state=first(state=first().state).state)
         seconds = max(best_time(first), best_time(later))
         memory = max(peak_memory(first), peak_memory(later)) / histograms.nbytes
@@ -71,4 +73,5 @@ if __name__ == "__main__":
     print("| --- | --- | ---: | ---: | ---: |")
     for shape in ((100_000, 10), (1_000_000, 10), (100_000, 100), (10_000, 1_000)):
         measure("", skewed(*shape))
+    measure(", 1,000 seats", skewed(10_000, 1_000), 1_000)
     measure(", scarce classes last", scarce_last(1_000_000, 10))

@@ -1,11 +1,17 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from federation import make_strategy
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from torch.utils.data import ConcatDataset, DataLoader, SubsetRandomSampler, TensorDataset
 
-from flwr_kldselect import QuotaSampler
+from flwr_kldselect import QuotaSampler, label_source
 from flwr_kldselect.protocol import Quota, encode_quota
+from flwr_kldselect.sim.local_grid import LocalGrid
 from flwr_kldselect.torch import LogitAdjustedLoss, with_quota
 
 LABELS = torch.arange(60) % 3
@@ -89,3 +95,41 @@ def test_the_loss_adds_the_log_of_the_quota(strength):
         loss(logits[..., None], targets[:, None])
     with pytest.raises(ValueError, match="2 outputs"):
         LogitAdjustedLoss({}, LABELS)(logits[:, :2], targets)
+
+
+def test_one_step_on_each_node_is_the_centralised_gradient_of_the_pooled_quotas(warnings_logged):
+    torch.manual_seed(0)
+    counts = torch.tensor([[40, 0, 3], [0, 9, 0], [5, 0, 70], [0, 1, 0]])
+    labels = [torch.arange(3).repeat_interleave(row) for row in counts]
+    data = [TensorDataset(torch.randn(len(y), 6), y) for y in labels]
+    layers = torch.nn.Linear(6, 8), torch.nn.GroupNorm(2, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3)
+    first, pooled, app = torch.nn.Sequential(*layers), [], ClientApp()
+    label_source(app)(lambda context: labels[context.node_id - 2])
+
+    def fit(loader):
+        model = copy.deepcopy(first)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+        for inputs, targets in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    @app.train()
+    def train(message, context):
+        k = context.node_id - 2
+        loader = with_quota(DataLoader(data[k], batch_size=4), message, labels[k])
+        assert len(loader) == 1
+        pooled.append(loader.dataset)
+        metrics = MetricRecord({"num-examples": len(loader.dataset)})
+        content = RecordDict({"arrays": ArrayRecord(fit(loader)), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    grid = LocalGrid(app)
+    for k in range(4):
+        grid.add_node(k + 2, {})
+    strategy = make_strategy(selector="stratified", client_budget=30, local_steps=1)
+    found = strategy.start(grid, ArrayRecord(first.state_dict()), 1).arrays.to_torch_state_dict()
+    assert len(pooled) == 4
+    torch.testing.assert_close(found, fit(DataLoader(ConcatDataset(pooled), batch_size=999)))
+    assert not warnings_logged()

@@ -6,7 +6,7 @@ import numpy as np
 
 from flwr_kldselect.selection.counts import Floats, Ints
 from flwr_kldselect.selection.cut_search import CutSearch, least_klds
-from flwr_kldselect.selection.divergence import row_klds
+from flwr_kldselect.selection.growing_pool import ExactPool, RoughPool
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
 from flwr_kldselect.selection.waiting_line import WaitingLine
 
@@ -23,6 +23,8 @@ _MOST_REFILL = 2
 # A repair aims this far under the threshold, since its estimate ignores reserves.
 _REPAIR_AIM = 0.8
 _MAX_SWAPS = 10
+# Seats x clients scored x classes, beyond which the divergence is estimated.
+_MOST_EXACT_WORK = 2**21
 # Short of the threshold, swaps must gain this share of it to be worth the queue-jumping.
 _LEAST_GAIN = 0.1
 
@@ -72,17 +74,18 @@ def _seat_first(request: SelectionRequest, line: WaitingLine) -> list[int]:
 def _fill(request: SelectionRequest, line: WaitingLine, seated: list[int], pool: Ints) -> list[int]:
     """Add, one at a time, the client of ``pool`` that evens the round most."""
     pool = pool[~np.isin(pool, seated)]
-    offers = request.rows(pool).astype(np.float64)
     sizes = request.sizes[pool]
     handicaps = -_WAIT_WORTH * line.rotations(pool)
-    pooled = request.rows(seated).sum(axis=0)
-    clients = list(seated)
+    is_large = request.max_clients * len(pool) * len(request.target) > _MOST_EXACT_WORK
+    growing = (RoughPool if is_large else ExactPool)(request, seated, pool)
+    clients, total = list(seated), int(request.sizes[seated].sum())
     while len(clients) < request.max_clients:
-        costs = row_klds(offers + pooled, request.target) + handicaps
-        costs -= _VOLUME_WORTH * np.log(sizes + pooled.sum())
+        costs = growing.divergences() + handicaps
+        costs -= _VOLUME_WORTH * np.log(sizes + total)
         best = int(costs.argmin())
         clients.append(int(pool[best]))
-        pooled = pooled + offers[best]
+        growing.add(best)
+        total += int(sizes[best])
         handicaps[best] = np.inf
     return clients
 

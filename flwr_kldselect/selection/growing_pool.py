@@ -1,0 +1,52 @@
+"""The divergence that a pool would have with each outsider added, as it grows."""
+
+import numpy as np
+
+from flwr_kldselect.selection.counts import Floats, Ints
+from flwr_kldselect.selection.divergence import row_klds
+from flwr_kldselect.selection.request import SelectionRequest
+
+
+class ExactPool:
+    """Takes a logarithm for each outsider and class, at every step."""
+
+    def __init__(self, request: SelectionRequest, members: list[int], outsiders: Ints) -> None:
+        self._target = request.target
+        self._offers = request.rows(outsiders).astype(np.float64)
+        self._pooled = request.rows(members).sum(axis=0).astype(np.float64)
+
+    def divergences(self) -> Floats:
+        """Return the divergence with each outsider."""
+        return row_klds(self._offers + self._pooled, self._target)
+
+    def add(self, place: int) -> None:
+        """Put this outsider's offer in the pool."""
+        self._pooled += self._offers[place]
+
+
+class RoughPool:
+    """Stands in half of Rényi's divergence of order 2, which is the KL near the target.
+
+    It needs only sums of squares, so a step is one product of a matrix and a vector.
+    """
+
+    def __init__(self, request: SelectionRequest, members: list[int], outsiders: Ints) -> None:
+        scale = np.divide(
+            1, np.sqrt(request.target), np.zeros_like(request.target), where=request.target > 0
+        )
+        self._offers = request.rows(outsiders).astype(np.float32) * scale.astype(np.float32)
+        self._sizes = request.sizes[outsiders].astype(np.float64)
+        self._squares = np.einsum("ij,ij->i", self._offers, self._offers).astype(np.float64)
+        self._pooled = (request.rows(members).sum(axis=0) * scale).astype(np.float32)
+        self._total = float(request.sizes[members].sum())
+
+    def divergences(self) -> Floats:
+        """Return an estimate of the divergence with each outsider."""
+        squares = self._squares + 2 * (self._offers @ self._pooled) + self._pooled @ self._pooled
+        estimates: Floats = np.log(np.sqrt(squares) / (self._sizes + self._total))
+        return estimates
+
+    def add(self, place: int) -> None:
+        """Put this outsider's offer in the pool."""
+        self._pooled += self._offers[place]
+        self._total += self._sizes[place]

@@ -1,0 +1,233 @@
+"""ServerShampoo's step, and what both optimisers promise on real models."""
+
+import inspect
+import tracemalloc
+
+import numpy as np
+import pytest
+from federation import Federation, make_strategy, one_class_each
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.server import strategy as legacy_flower
+from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM
+
+from flwr_kldselect import ServerMuon, ServerShampoo, label_source, legacy
+from flwr_kldselect.sim.local_grid import LocalGrid
+
+each_optimiser = pytest.mark.parametrize("kind", [ServerMuon, ServerShampoo])
+
+
+def record(model):
+    return ArrayRecord({name: Array(np.asarray(array)) for name, array in model.items()})
+
+
+def federation(change):
+    """Return three nodes of unequal weight, which call change(model, round) in place."""
+    app = ClientApp()
+    label_source(app)(lambda context: [0] * context.node_id**2)
+
+    @app.train()
+    def train(message, context):
+        model = {name: array.numpy() for name, array in message.content["arrays"].items()}
+        change(model, message.content["config"]["server-round"])
+        metrics = MetricRecord({"num-examples": context.node_id**2})
+        return Message(RecordDict({"arrays": record(model), "metrics": metrics}), reply_to=message)
+
+    grid = LocalGrid(app)
+    for node_id in (2, 3, 4):
+        grid.add_node(node_id, {"partition-id": node_id})
+    return grid
+
+
+def trained(kind, model, change, rounds=4, **options):
+    strategy = kind(num_rounds=rounds, fraction_evaluate=0.0, **options)
+    arrays = strategy.start(federation(change), record(model), rounds).arrays
+    return {name: array.numpy() for name, array in arrays.items()}
+
+
+def noise(shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+def shake(model, number):
+    for array in model.values():
+        array += 0.01 * noise(array.shape, number).astype(array.dtype)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_shampoo_follows_its_formulas(scale):
+    def root(factor):
+        squares, vectors = np.linalg.eigh(factor)
+        return vectors @ np.diag((squares + 1e-3 * squares[-1]) ** -0.5) @ vectors.T
+
+    def change(model, number):
+        for array in model.values():
+            array += scale * noise(array.shape, number)
+
+    weights, bias = noise((4, 9)), np.zeros(4)
+    found = trained(ServerShampoo, {"w": weights, "b": bias}, change, rounds=3)
+    momentum = bias_momentum = left = right = 0
+    for number in (1, 2, 3):
+        rate = 0.2 * (4 - number) / 3
+        g, h = (x / np.linalg.norm(x) for x in (noise((4, 9), number), noise(4, number)))
+        momentum, left, right = 0.8 * momentum + g, 0.9 * left + g @ g.T, 0.9 * right + g.T @ g
+        step = root(left) @ (g + 0.8 * momentum) @ root(right)
+        weights = weights * (1 - 0.25 * rate) + rate * 2 * step / np.linalg.norm(step)
+        bias_momentum = 0.8 * bias_momentum + h
+        ahead = h + 0.8 * bias_momentum
+        bias = bias + 0.1 * rate * ahead / np.sqrt(np.mean(ahead**2))
+    np.testing.assert_allclose(found["w"], weights, atol=1e-7)
+    np.testing.assert_allclose(found["b"], bias, atol=1e-7)
+
+
+@each_optimiser
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("rows", [50, 3000])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_rows_move_only_in_rounds_that_touch_them(kind, dtype, rows, is_transposed):
+    first, seen = noise((rows, 32)).astype(dtype), []
+    turn = np.transpose if is_transposed else np.asarray
+
+    def change(model, number):
+        table = turn(model["table"])
+        seen.append(table.copy())
+        table[[0, number]] += 0.01 * noise((2, 32), number)
+
+    last = turn(trained(kind, {"table": turn(first)}, change)["table"])
+    assert last.dtype == dtype
+    assert (last[5:] == first[5:]).all()
+    assert (last[1] == seen[3][1]).all()  # as round 2 found it
+    assert 0.01 < np.linalg.norm(last[1] - first[1]) < 1
+
+
+@each_optimiser
+def test_tied_weights_stay_tied_and_frozen_ones_frozen(kind):
+    def change(model, number):
+        shake({name: model[name] for name in ("embedding", "head")}, number)
+
+    mask = np.triu(np.full((3, 3), -np.inf, np.float32), 1)
+    first = {"embedding": noise((9, 4)), "frozen": noise((4, 4)), "mask": mask, "b": np.ones(4)}
+    last = trained(kind, {**first, "head": first["embedding"]}, change)
+    assert (last["head"] == last["embedding"]).all()
+    assert (last["head"] != first["embedding"]).all()
+    assert all((last[name] == first[name]).all() for name in ("frozen", "mask", "b"))
+
+
+@each_optimiser
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["bn.weight", "bn.bias", "bn.running_mean", "bn.running_var"],
+        ["bn/gamma", "bn/beta", "bn/moving_mean", "bn/moving_variance"],
+        ["0", "1", "2", "3"],
+    ],
+)
+def test_running_statistics_are_averaged(kind, names):
+    def change(model, number):
+        shake(model, number)
+        model[names[2]][:], model[names[3]][:] = -5, 0.001
+
+    last = trained(kind, {name: np.ones(3) for name in names}, change)
+    assert [*last[names[2]], *last[names[3]]] == pytest.approx([-5] * 3 + [0.001] * 3)
+
+
+@each_optimiser
+@pytest.mark.parametrize("shape", [(16, 3, 5, 5), (2, 8, 3, 3), (8, 4, 1, 1), (12, 4, 3), (3, 7)])
+def test_keras_order_of_axes_gives_the_same_model(kind, shape):
+    to_keras = (*range(2, len(shape)), 1, 0)
+
+    def change(order):
+        return lambda model, number: np.add(
+            model["k"], noise(shape, number).transpose(order), model["k"]
+        )
+
+    in_torch = trained(kind, {"k": noise(shape)}, change(range(len(shape))))
+    in_keras = trained(kind, {"k": noise(shape).transpose(to_keras)}, change(to_keras))
+    np.testing.assert_allclose(in_keras["k"], in_torch["k"].transpose(to_keras), atol=1e-6)
+
+
+@each_optimiser
+def test_exempt_arrays_are_only_averaged(kind):
+    first = {name: noise((4, 4)) for name in ("body", "head.0", "head.1")}
+    last = trained(kind, first, shake, rounds=1, exempt=["head.*"])
+    average = first["body"] + 0.01 * noise((4, 4), 1)
+    assert [np.allclose(array, average) for array in last.values()] == [False, True, True]
+    with pytest.raises(ValueError, match="exempt='haed' matches none"):
+        trained(kind, first, shake, exempt="haed")
+
+
+@each_optimiser
+def test_nodes_may_keep_a_layer_to_themselves(kind):
+    def change(model, number):
+        model.pop("private", None)
+        shake(model, number)
+
+    assert list(trained(kind, {"private": noise(3), "w": noise((3, 3))}, change)) == ["w"]
+
+
+@each_optimiser
+def test_a_resumed_run_equals_an_unbroken_one(kind, tmp_path):
+    def start(rounds, **arguments):
+        model = record({"w": noise((600, 5)).astype(np.float32), "b": noise(5), "t": np.array(1.0)})
+        strategy = make_strategy(kind(num_rounds=6, fraction_evaluate=0.0))
+        arrays = strategy.start(federation(shake), model, rounds, **arguments).arrays
+        return [array.data for array in arrays.values()]
+
+    start(3, checkpoint=tmp_path / "c")
+    assert start(6, checkpoint=tmp_path / "c") == start(6)
+
+
+@each_optimiser
+def test_a_large_layer_needs_under_four_model_sizes_more_than_fedavg(kind):
+    model = record({"w": np.zeros((2100, 2100), np.float32)})
+
+    def peak(strategy):
+        grid = federation(shake)
+        replies = grid.send_and_receive(strategy.configure_train(1, model, ConfigRecord(), grid))
+        tracemalloc.start()
+        strategy.aggregate_train(1, replies)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(kind(num_rounds=1)) - peak(FedAvg()) < 4 * len(model["w"].data)
+
+
+def test_a_run_that_is_out_of_memory_ends():
+    def hungry(*_):
+        return np.empty(2**60, np.uint8)
+
+    strategy = make_strategy(ServerMuon(num_rounds=9, train_metrics_aggr_fn=hungry))
+    with pytest.raises(MemoryError):
+        strategy.start(federation(shake), record({"w": noise((2, 2))}), 9)
+    assert strategy.completed_rounds == 0
+
+
+@pytest.mark.parametrize(
+    ("inner", "options", "warning"),
+    [
+        (FedAvgM(server_momentum=0.9), {}, "FedAvgM also applies its momentum"),
+        (FedAdam(), {}, "FedAdam also applies its momentum"),
+        (FedAvg(), {"local_steps": 1}, "does not give the pooled gradient"),
+        (ServerShampoo(num_rounds=3), {}, None),
+    ],
+)
+def test_batch_norm_is_warned_of_once_where_it_harms(inner, options, warning, warnings_logged):
+    strategy, grid = make_strategy(inner, **options), Federation(one_class_each(4))
+    for number in (1, 2):
+        strategy.configure_train(
+            number, record({"bn.running_var": np.ones(3)}), ConfigRecord(), grid
+        )
+    assert [warning in text for text in warnings_logged("running_var")] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("ours", "flowers"), [(ServerShampoo, FedAvg), (legacy.ServerShampoo, legacy_flower.FedAvg)]
+)
+def test_fedavgs_keywords_keep_their_defaults(ours, flowers):
+    own, theirs = (
+        {p.name: p.default for p in inspect.signature(kind).parameters.values()}
+        for kind in (ours, flowers)
+    )
+    theirs.pop("inplace", None)
+    assert theirs.items() <= own.items()
