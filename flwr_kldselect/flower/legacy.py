@@ -1,7 +1,7 @@
 """The strategy for Flower's legacy API."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -53,8 +53,7 @@ class KLDSelect(Plugin[Strategy], Strategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Plan the round, and give each member its own config with its quota."""
         self._channel.manager, self._sent = client_manager, {}
-        if parameters.tensor_type == NUMPY_STYPE and not self._has_checked_model:
-            self._check_model(as_model(parameters))
+        self._check_model(partial(as_model, parameters))
         if not (quotas := self._coordinator.plan(server_round)):
             return []
         proxies = [self._channel.proxies[node_id] for node_id in quotas]
@@ -99,15 +98,12 @@ class KLDSelect(Plugin[Strategy], Strategy):
             ]
             refused = [pair for cid, pair in by_cid.items() if cid not in weights]
             gaps = self._gaps_of("fit", weighted)
-            if gaps.keys and (own := wrapped.setting("fit_metrics_aggregation_fn", None)):
-                try:  # here, since aggregate_fit cannot be called twice
-                    own([(res.num_examples, res.metrics) for _, res in weighted])
-                except KeyError:
-                    weighted = _padded(weighted, gaps)
-            model, metrics = self.strategy.aggregate_fit(
-                server_round, weighted, [*failures, *refused]
-            )
-            return model, self._mended(metrics, "fit", weighted, gaps)
+            with wrapped.adapting("fit_metrics_aggregation_fn", _around_gaps):
+                model, own = self.strategy.aggregate_fit(
+                    server_round, weighted, [*failures, *refused]
+                )
+            gaps.mend(own)
+            return model, own
 
         parameters, metrics = self._end_round({**updates, **failed}, aggregate) or (None, {})
         return parameters, {**metrics, **as_metrics(self._coordinator.latest)}
@@ -151,12 +147,16 @@ class KLDSelect(Plugin[Strategy], Strategy):
             passed = [(p, r if math.isfinite(r.loss) else replace(r, loss=mean)) for p, r in passed]
         gaps = self._gaps_of("evaluate", passed)
         aggregate = partial(self.strategy.aggregate_evaluate, server_round)
-        try:  # here nodes may differ in their keys, if the user's code allows it
-            loss, metrics = aggregate(passed, failures)
-        except KeyError:
-            loss, metrics = aggregate(_padded(passed, gaps), failures)
-        is_defined = loss is not None and math.isfinite(loss)
-        return loss if is_defined else None, self._mended(metrics, "evaluate", passed, gaps)
+        with self._wrapped.adapting("evaluate_metrics_aggregation_fn", _around_gaps):
+            try:  # here nodes may differ in their keys, if the user's code allows it
+                loss, metrics = aggregate(passed, failures)
+            except KeyError:
+                pairs = zip(passed, gaps.padded(), strict=True)
+                loss, metrics = aggregate(
+                    [(p, replace(r, metrics=m)) for (p, r), m in pairs], failures
+                )
+        gaps.mend(metrics)
+        return loss if loss is not None and math.isfinite(loss) else None, metrics
 
     def _checked(self, strategy: Strategy | None) -> Strategy:
         if not isinstance(strategy, Strategy | None):
@@ -177,19 +177,14 @@ class KLDSelect(Plugin[Strategy], Strategy):
             step, [r.metrics for _, r in results], [r.num_examples for _, r in results]
         )
 
-    def _mended(
-        self, metrics: _Metrics, step: str, results: list[tuple[ClientProxy, _Res]], gaps: Gaps
-    ) -> _Metrics:
-        if gaps.keys:
-            pairs = [(res.num_examples, res.metrics) for _, res in _padded(results, gaps)]
-            own = self._wrapped.setting(f"{step}_metrics_aggregation_fn", None)
-            gaps.mend(metrics, own and (lambda places: own([pairs[i] for i in places])))
-        return metrics
 
-
-def _padded(results: list[tuple[ClientProxy, _Res]], gaps: Gaps) -> list[tuple[ClientProxy, _Res]]:
-    pairs = zip(results, gaps.padded(), strict=True)
-    return [(proxy, replace(res, metrics=metrics)) for (proxy, res), metrics in pairs]
+def _around_gaps(
+    aggregate: Callable[[list[tuple[int, _Metrics]]], _Metrics], pairs: list[tuple[int, _Metrics]]
+) -> _Metrics:
+    gaps = Gaps([metrics for _, metrics in pairs], [weight for weight, _ in pairs])
+    if not gaps.keys:
+        return aggregate(pairs)
+    return gaps.aggregated(lambda chosen: aggregate([(pairs[i][0], m) for i, m in chosen.items()]))
 
 
 def _layout(res: FitRes, sent: Parameters, wrapped: Wrapped) -> Layout:

@@ -1,6 +1,7 @@
 """Metrics that some nodes lack, such as the AUC of a node that holds one class."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -14,8 +15,7 @@ Metrics = Mapping[str, Any]
 class Gaps:
     """The values that are missing or not finite in a round's metrics.
 
-    No number is made up for them. The strategy aggregates all nodes, with NaN in the gaps,
-    and whatever comes out as NaN is then taken again over the nodes that have a value.
+    No number is made up for them: whatever depends on one is taken over the nodes that have it.
     """
 
     def __init__(self, nodes: Sequence[Metrics], weights: Sequence[float]) -> None:
@@ -38,24 +38,40 @@ class Gaps:
                     metrics[key] = row if is_list else row[0]
         return nodes
 
-    def mend(
-        self,
-        result: MutableMapping[str, Any],
-        aggregate: Callable[[list[int]], Metrics] | None = None,
-    ) -> None:
-        """Replace the result's NaNs, and remove the numbers that no node has.
+    def aggregated(
+        self, aggregate: Callable[[dict[int, dict[str, Any]]], Metrics]
+    ) -> dict[str, Any]:
+        """Return what a function of the user's makes of the metrics, by each node's place.
 
-        ``aggregate`` is the user's function, on the padded nodes at some places. It may sum or
-        rename, so it is asked with ever fewer nodes. Failing that, a key gets its weighted mean.
+        It may skip gaps by itself, sum, or rename. So it is asked with all nodes, and again
+        with each set of nodes that has a value, for that key and for what came out as NaN.
         """
-        if aggregate is not None:
-            known = (np.isfinite(table).T for _, table in self._tables.values())
-            groups = {
-                tuple(np.flatnonzero(column).tolist()) for columns in known for column in columns
-            }
-            for group in sorted(groups, key=lambda group: (-len(group), group)):
-                if 0 < len(group) < len(self._nodes) and not all(map(_is_whole, result.values())):
-                    _patch(result, aggregate(list(group)))
+        padded = self.padded()
+
+        def among(places: Sequence[int]) -> Metrics:
+            try:
+                return aggregate(
+                    {i: {k: v for k, v in padded[i].items() if _is_finite(v)} for i in places}
+                )
+            except KeyError:
+                return aggregate({i: padded[i] for i in places})
+
+        groups: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for key, (is_list, table) in self._tables.items():
+            for column in np.isfinite(table).T:
+                groups[tuple(np.flatnonzero(column).tolist())] += [] if is_list else [key]
+        result = dict(among(range(len(padded))))
+        for group in sorted(groups, key=lambda group: (-len(group), group)):
+            if 0 < len(group) < len(padded):
+                better = among(group)
+                _patch(result, better)
+                result.update({key: better[key] for key in groups[group] if key in better})
+        return result
+
+    def mend(self, result: MutableMapping[str, Any]) -> None:
+        """Give a key that came out as NaN its weighted mean, or remove it if it has none."""
+        if not self.keys:
+            return
         _patch(result, {key: self.mean(key) for key in self._tables})
         for key in [key for key, value in result.items() if not _is_finite(value)]:
             del result[key]

@@ -86,11 +86,11 @@ class Plugin(Generic[_Strategy]):
         target : str or array_like
             The class shares that the model will meet: ``uniform``, ``federation`` for those
             of the nodes' data, or one weight per class. For a single logit, add
-            ``offsets[1] - offsets[0]``.
+            ``offsets[1] - offsets[0]``. Until a round has trained, all are 0.
         """
         wanted, (trained, held) = as_class_weights(target), self._coordinator.class_totals()
         if not trained.any():
-            raise ValueError("logit_offsets needs a trained round, or a loaded checkpoint")
+            return np.zeros(len(held))
         if wanted is None:
             wanted = held if target == "federation" else np.ones(len(held))
         if len(wanted) != len(held):
@@ -109,13 +109,13 @@ class Plugin(Generic[_Strategy]):
         """Set up all that belongs to one run, the coordinator included."""
         raise NotImplementedError
 
-    def _check_model(self, model: Model) -> None:
+    def _check_model(self, read_model: Callable[[], Model]) -> None:
         """Warn once of what BatchNorm does to this run."""
         if self._has_checked_model or not self._wrapped.has_fixed_shapes:
             return
         self._has_checked_model, name = True, ""
-        with suppress(ValueError, TypeError):  # the app's own encoding
-            name = next(iter(statistics(model)), "")
+        with suppress(ValueError, TypeError, EOFError):  # the app's own encoding
+            name = next(iter(statistics(read_model())), "")
         if name and self._options.local_steps == 1:
             logger.warning(
                 "KLDSelect: the model has BatchNorm (array %r). It normalises by each node's own "

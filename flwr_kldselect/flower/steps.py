@@ -1,16 +1,15 @@
 """The four steps of a round in Flower's Message API, which any loop can call."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.exception import InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg, Strategy
-from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from flwr_kldselect.checks import brief
 from flwr_kldselect.flower.grid_channel import GridChannel
@@ -51,7 +50,7 @@ class Steps(Plugin[Strategy], Strategy):
         """Plan the round, and return one message with its own quota for each member."""
         self._channel.grid, self._just_loaded = grid, None
         messages = []
-        self._check_model(as_model(arrays))
+        self._check_model(partial(as_model, arrays))
         if quotas := self._coordinator.plan(server_round):
             wrapped, view = self._wrapped, GridView(grid, [int(node_id) for node_id in quotas])
             configure = partial(self.strategy.configure_train, server_round, arrays, config, view)
@@ -80,8 +79,10 @@ class Steps(Plugin[Strategy], Strategy):
             for reply in usable:
                 reply.metrics[wrapped.weight_key] = reply.weight
             gaps = self._gaps("train", [r.metrics for r in usable], list(weights.values()))
-            arrays, own = self.strategy.aggregate_train(server_round, _padded(usable, gaps))
-            return arrays, self._mended(own, "train", usable, gaps)
+            with wrapped.adapting("train_metrics_aggr_fn", _around_gaps):
+                arrays, own = self.strategy.aggregate_train(server_round, _padded(usable, gaps))
+            gaps.mend(own or {})
+            return arrays, own
 
         self._check_steps(passed)
         updates = {n: Update(reply.weight, reply.histogram) for n, reply in passed.items()}
@@ -116,12 +117,18 @@ class Steps(Plugin[Strategy], Strategy):
             return None
         gaps = self._gaps("evaluate", [r.metrics for r in usable], [r.weight for r in usable])
         aggregate = partial(self.strategy.aggregate_evaluate, server_round)
-        if gaps.keys and not self._wrapped.evaluates_plainly:
-            with suppress(KeyError, InconsistentMessageReplies):  # it may cope by itself
-                return self._mended(
-                    aggregate([r.message for r in usable]), "evaluate", usable, gaps
+        wrapped, messages = self._wrapped, [reply.message for reply in usable]
+        with wrapped.adapting("evaluate_metrics_aggr_fn", _around_gaps):
+            try:  # code of the user's may cope with keys that differ
+                metrics = aggregate(
+                    _padded(usable, gaps) if wrapped.evaluates_plainly else messages
                 )
-        return self._mended(aggregate(_padded(usable, gaps)), "evaluate", usable, gaps)
+            except (KeyError, InconsistentMessageReplies):
+                if wrapped.evaluates_plainly or not gaps.keys:
+                    raise
+                metrics = aggregate(_padded(usable, gaps))
+        gaps.mend(metrics or {})
+        return metrics
 
     def _checked(self, strategy: Strategy | None) -> Strategy:
         if not isinstance(strategy, Strategy | None):
@@ -156,18 +163,25 @@ class Steps(Plugin[Strategy], Strategy):
                     "release of flwr-kldselect that knows local_steps",
                 )
 
-    def _mended(
-        self, metrics: MetricRecord | None, step: str, replies: list[UsableReply], gaps: Gaps
-    ) -> MetricRecord | None:
-        if metrics is not None and gaps.keys:
-            wrapped, contents = self._wrapped, [m.content for m in _padded(replies, gaps)]
-            own = wrapped.setting(f"{step}_metrics_aggr_fn", aggregate_metricrecords)
 
-            def among(places: list[int]) -> MetricRecord:
-                return MetricRecord(own([contents[i] for i in places], wrapped.weight_key))
+def _around_gaps(
+    aggregate: Callable[[list[RecordDict], str], MetricRecord],
+    contents: list[RecordDict],
+    weight_key: str,
+) -> MetricRecord:
+    name = next(
+        (n for c in contents[:1] for n, r in c.metric_records.items() if weight_key in r), None
+    )
+    nodes = [] if name is None else [content.metric_records[name] for content in contents]
+    gaps = Gaps(nodes, [1] * len(nodes))
+    if name is None or not gaps.keys:
+        return aggregate(contents, weight_key)
 
-            gaps.mend(metrics, None if own is aggregate_metricrecords else among)
-        return metrics
+    def among(chosen: Mapping[int, dict[str, Any]]) -> MetricRecord:
+        copies = [RecordDict({**contents[i], name: MetricRecord(m)}) for i, m in chosen.items()]
+        return aggregate(copies, weight_key)
+
+    return MetricRecord(gaps.aggregated(among))
 
 
 def _padded(replies: list[UsableReply], gaps: Gaps) -> list[Message]:

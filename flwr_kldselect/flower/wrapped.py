@@ -1,8 +1,9 @@
 """What is known of the wrapped strategy: its needs, its sampling and its memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -153,6 +154,12 @@ class Wrapped:
         # FedXgbCyclic reads the train minimum in evaluation too.
         needs.update({name: self.setting(name, 0) for name in _TRAIN_MINIMUMS})
         return self._overriding({name: min(need, num_nodes) for name, need in needs.items()})
+
+    def adapting(self, name: str, adapter: Callable[..., object]) -> AbstractContextManager[None]:
+        """Call a metrics function of the user's, if there is one, through an adapter."""
+        own = self.setting(name, None)
+        is_own = own is not None and not _is_built_in(own)
+        return self._overriding({name: partial(adapter, own)} if is_own else {})
 
     @contextmanager
     def _overriding(self, values: Mapping[str, object]) -> Iterator[None]:

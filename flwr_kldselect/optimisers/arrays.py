@@ -28,15 +28,16 @@ def statistics(model: Model) -> list[str]:
     shapes, read = model.shapes, model.read
     if not all(name.isdigit() for name in shapes):
         return [name for name in shapes if _STATISTIC.search(name)]
-    # A list of arrays has no names, but PyTorch and Keras both list scale, shift, mean, variance.
+    # A list of arrays has no names. PyTorch and Keras list scale, shift, mean and variance,
+    # and PyTorch then a count.
     runs = [list(run) for _, run in itertools.groupby(shapes, lambda name: tuple(shapes[name]))]
-    return [
-        name
-        for run in runs
-        if len(run) >= 4 and len(shapes[run[0]]) == 1 and (read(run[-1]) >= 0).all()
-        if read(run[-1]).any()
-        for name in run[-2:]
-    ]
+    found: list[str] = []
+    for run, following in itertools.zip_longest(runs, runs[1:]):
+        least = 2 if following and not shapes[following[0]] else 4
+        if len(run) >= least and len(shapes[run[0]]) == 1:
+            variance = read(run[-1])
+            found += run[-2:] if variance.any() and variance.min() >= 0 else []
+    return found
 
 
 def is_layer(shape: Sequence[int]) -> bool:

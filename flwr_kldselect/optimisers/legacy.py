@@ -25,6 +25,8 @@ from flwr_kldselect.optimisers.rule import Rule, check_updates
 from flwr_kldselect.optimisers.shampoo import Shampoo
 
 _Scalars = dict[str, Scalar]
+# At its default settings, SecAgg+ rounds each weight times its node's examples to this step.
+_SECAGG_STEP = 2 * 8 / 2**22 * 1000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -49,7 +51,9 @@ class _Shell(Rule, _Sampling):
     """Samples as FedAvg does, and steps by its rule."""
 
     def __post_init__(self) -> None:
-        FedAvg.__init__(self, **{f.name: getattr(self, f.name) for f in fields(_Sampling)})
+        super(_Sampling, self).__init__(
+            **{f.name: getattr(self, f.name) for f in fields(_Sampling)}
+        )
         super().__post_init__()
         self._sent = Parameters([], "")
 
@@ -62,7 +66,7 @@ class _Shell(Rule, _Sampling):
         """Sample as FedAvg does, and note the model that the updates start from."""
         # A copy of the list, which Flower's workflows may empty as they send it.
         self._sent = Parameters(list(parameters.tensors), parameters.tensor_type)
-        self._begin(server_round, as_model(self._sent))
+        self.begin(server_round, as_model(self._sent))
         return super().configure_fit(server_round, parameters, client_manager)
 
     def aggregate_fit(
@@ -81,8 +85,13 @@ class _Shell(Rule, _Sampling):
             )
         sent = as_model(self._sent)
         updates = [(float(res.num_examples), as_model(res.parameters)) for _, res in results]
+        noise = 0.0
+        # Secure aggregation hands out one sum, as the result of every node.
+        if len(results) > 1 and all(r.parameters is results[0][1].parameters for _, r in results):
+            noise = _SECAGG_STEP * len(updates) / sum(weight for weight, _ in updates)
+            updates = updates[:1]
         tensors = [
-            ndarray_to_bytes(self._stepped(server_round, name, sent, updates))
+            ndarray_to_bytes(self.stepped(server_round, name, sent, updates, noise))
             for name in check_updates(sent, updates)
         ]
         return Parameters(tensors, self._sent.tensor_type), metrics

@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Rule:
     momentum: float = 0.8
     weight_decay: float
     exempt: Sequence[str] = ()
-    resolution: float = 0.0
+    resolution: float | None = None
 
     def __post_init__(self) -> None:
         self.num_rounds = check_whole("num_rounds", self.num_rounds, 1)
@@ -38,11 +39,13 @@ class Rule:
         self.exempt = (self.exempt,) if isinstance(self.exempt, str) else tuple(self.exempt)
         if not all(isinstance(pattern, str) for pattern in self.exempt):
             raise ValueError(f"exempt must be names such as 'head.*', got {brief(self.exempt)}")
-        self.resolution = check_real("resolution", self.resolution)
+        if self.resolution is not None:
+            self.resolution = check_real("resolution", self.resolution)
         self._forget()
 
     def _forget(self) -> None:
         self._momenta: dict[str, Values] = {}
+        self._integers: set[str] = set()
 
     def _layer_direction(self, name: str, change: Values, is_touched: Mask, model: Model) -> Values:
         """Return a layer's step at a rate of 1. ``change`` is a matrix, and may be overwritten."""
@@ -52,16 +55,18 @@ class Rule:
         """Return what to add to a trained array that is no layer."""
         return change
 
-    def _begin(self, server_round: int, sent: Model) -> None:
+    def begin(self, server_round: int, sent: Model) -> None:
         """Note the model that the round's updates start from."""
         if server_round == 1:
             self._forget()
+            # Secure aggregation returns floats for them too.
+            self._integers = {name for name in sent.shapes if sent.read(name).dtype.kind in "biu"}
         if server_round == self.num_rounds + 1:
             logger.warning(
                 "%s: the run goes on past num_rounds=%d, at the last and lowest learning rate",
                 *(type(self).__name__, self.num_rounds),
             )
-        self._averaged = set(statistics(sent))
+        self._averaged = {*statistics(sent), *self._integers}
         for pattern in self.exempt:
             found = [n for n in sent.shapes if n == pattern or fnmatch.fnmatchcase(n, pattern)]
             if not found and server_round == 1:
@@ -70,23 +75,34 @@ class Rule:
                 )
             self._averaged.update(found)
 
-    def _stepped(
-        self, server_round: int, name: str, sent: Model, updates: Sequence[tuple[float, Model]]
+    def stepped(
+        self,
+        server_round: int,
+        name: str,
+        sent: Model,
+        updates: Sequence[tuple[float, Model]],
+        noise: float = 0,
     ) -> Values:
-        """Return an array after this round. One at a time, so that memory stays small."""
+        """Return an array after this round. One at a time, so that memory stays small.
+
+        ``noise`` is the resolution, unless the user has set one.
+        """
         weights = sent.read(name)
-        change, is_trained = _mean_change(name, weights, updates)
-        is_moved = np.abs(change) > self.resolution
+        change, returned = _mean_change(name, weights, updates)
+        is_moved = np.abs(change) > (noise if self.resolution is None else self.resolution)
         if not is_moved.any():
             return weights
-        if name in self._averaged or not is_trained:
-            return np.asarray(
-                weights + change, weights.dtype if weights.dtype.kind == "f" else None
-            )
+        dtype = (
+            np.promote_types(weights.dtype, returned) if weights.dtype.kind == "f" else change.dtype
+        )
+        if name in self._averaged or returned.kind != "f":
+            return np.asarray(weights + change, dtype)
         rate = self.learning_rate * max(1, self.num_rounds + 1 - server_round) / self.num_rounds
         if not is_layer(weights.shape):
-            step = self._vector_step(name, change, rate) * is_moved
-            return np.asarray(weights + step, _float_type(weights))
+            step = self._vector_step(name, change.copy(), rate) * is_moved
+            if name.isdigit() and (weights > 0).all():  # it may be a variance that was missed
+                step = np.where(weights + step > 0, step, change)
+            return np.asarray(weights + step, dtype)
 
         shape = matrix_shape(weights.shape)
         is_moved, change = is_moved.reshape(shape), change.reshape(shape)
@@ -99,15 +115,14 @@ class Rule:
         step *= rate
         step[~is_touched] = 0
         step += weights.reshape(shape)
-        return step.reshape(weights.shape).astype(_float_type(weights), copy=False)
+        return step.reshape(weights.shape).astype(dtype, copy=False)
 
     def _momentum_of(self, name: str, like: Values) -> Values:
         """Return an array's momentum, to be changed in place."""
-        if name not in self._momenta:
-            self._momenta[name] = np.zeros_like(like)
-        self._momenta[name] = np.asarray(self._momenta[name], like.dtype, order="C").reshape(
-            like.shape
-        )
+        # A checkpoint of format 1 has it in float64, and in the layer's own shape.
+        known = self._momenta.get(name)
+        momentum = np.zeros_like(like) if known is None else np.asarray(known, like.dtype)
+        self._momenta[name] = momentum.reshape(like.shape)
         return self._momenta[name]
 
 
@@ -126,8 +141,8 @@ def check_updates(sent: Model, updates: Sequence[tuple[float, Model]]) -> list[s
 
 def _mean_change(
     name: str, weights: Values, updates: Sequence[tuple[float, Model]]
-) -> tuple[Values, bool]:
-    """Return the weighted mean of the changes, and whether the nodes hold the array as floats.
+) -> tuple[Values, np.dtype[Any]]:
+    """Return the weighted mean of the changes, and the dtype in which the nodes hold the array.
 
     The mean of the arrays themselves would have rounding errors, which a step blows up.
     """
@@ -143,8 +158,4 @@ def _mean_change(
         np.subtract(update, start, out=own, where=update != start, dtype=own.dtype)  # inf may stay
         own *= weight / total
         change += own
-    return change, is_float
-
-
-def _float_type(weights: Values) -> np.dtype[np.floating]:
-    return weights.dtype if weights.dtype.kind == "f" else np.dtype(np.float64)
+    return change, update.dtype

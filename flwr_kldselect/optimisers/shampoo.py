@@ -15,7 +15,7 @@ _DAMPING = 1e-3
 # A vector's root mean square step, beside a layer's step for each of its outputs.
 _VECTOR_RATE = 0.1
 _LONGEST_BLOCK = 512
-# The factors hold at most as many numbers as the model, or for a small model so many.
+# The factors hold at most half as many numbers as the model, or for a small model so many.
 _LEAST_ALLOWANCE = 2**22
 
 
@@ -88,7 +88,7 @@ def _scale(values: Values, norm: float) -> None:
 def _block_length(model: Model) -> int:
     """Return the longest block at which all the factors fit their allowance."""
     layers = np.array([matrix_shape(shape) for shape in model.shapes.values() if is_layer(shape)])
-    allowance, longest = max(_LEAST_ALLOWANCE, layers.prod(axis=1).sum()), _LONGEST_BLOCK
+    allowance, longest = max(_LEAST_ALLOWANCE, layers.prod(axis=1).sum() // 2), _LONGEST_BLOCK
     while (layers * np.minimum(layers, longest)).sum() > allowance and longest > 1:
         longest //= 2
     return longest

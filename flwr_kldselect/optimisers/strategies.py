@@ -37,7 +37,8 @@ class _Shell(Rule, _Sampling):
     """Samples as FedAvg does, and steps by its rule."""
 
     def __post_init__(self) -> None:
-        FedAvg.__init__(self, **{f.name: getattr(self, f.name) for f in fields(_Sampling)})
+        options = {field.name: getattr(self, field.name) for field in fields(_Sampling)}
+        super(_Sampling, self).__init__(**options)
         super().__post_init__()
         self._sent = ArrayRecord()
 
@@ -55,28 +56,37 @@ class _Shell(Rule, _Sampling):
     ) -> Iterable[Message]:
         """Sample as FedAvg does, and note the model that the updates start from."""
         self._sent = arrays
-        self._begin(server_round, as_model(arrays))
+        self.begin(server_round, as_model(arrays))
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Step in the direction of the replies' weighted average."""
-        contents = [r.content for r in self._check_and_log_replies(replies, is_train=True)[0]]
-        if not contents:
-            return None, None
-        updates = [
-            (cast("float", metrics[self.weighted_by_key]), as_model(arrays))
-            for content in contents
-            for metrics in content.metric_records.values()
-            for arrays in content.array_records.values()
-        ]
-        # First, so that an error in the user's function leaves the momentum as it was.
-        metrics = cast("_AggregateFn", self.train_metrics_aggr_fn)(contents, self.weighted_by_key)
+        updates, metrics = self._updates(server_round, replies)
+        if not updates:
+            return None, metrics
         sent, stepped = as_model(self._sent), ArrayRecord()
         for name in check_updates(sent, updates):
-            stepped[name] = Array(self._stepped(server_round, name, sent, updates))
+            stepped[name] = Array(self.stepped(server_round, name, sent, updates))
         return stepped, metrics
+
+    def _updates(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[list[tuple[float, Model]], MetricRecord | None]:
+        inherited = super().aggregate_train
+        if getattr(inherited, "__func__", None) is not FedAvg.aggregate_train:  # from a mixin
+            average, metrics = inherited(server_round, replies)
+            return [] if average is None else [(1, as_model(average))], metrics
+        contents = [r.content for r in self._check_and_log_replies(replies, is_train=True)[0]]
+        updates = [
+            (cast("float", own[self.weighted_by_key]), as_model(arrays))
+            for content in contents
+            for own in content.metric_records.values()
+            for arrays in content.array_records.values()
+        ]
+        aggregate = cast("_AggregateFn", self.train_metrics_aggr_fn)
+        return updates, aggregate(contents, self.weighted_by_key) if contents else None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -100,8 +110,9 @@ class ServerShampoo(Shampoo, _Shell):
         Each step shrinks the layers by this times its learning rate.
     exempt : sequence of str
         Arrays that are only averaged, by name or by a pattern such as ``"head.*"``.
-    resolution : float (default: 0)
-        A change up to this size is noise, as from secure aggregation, and touches nothing.
+    resolution : float, optional
+        A change up to this size is noise, and touches nothing. The default is 0, or in the
+        legacy API under SecAgg+ the rounding error of that workflow's default settings.
     fraction_train, fraction_evaluate, min_train_nodes, min_evaluate_nodes, \
 min_available_nodes, weighted_by_key, arrayrecord_key, configrecord_key, \
 train_metrics_aggr_fn, evaluate_metrics_aggr_fn

@@ -74,6 +74,9 @@ class SelectionRequest:
         if self.holdings is None:
             object.__setattr__(self, "holdings", self.offers)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "offers": self.offers}
+
     def rows(self, clients: Ints | list[int]) -> Ints:
         """Return these clients' offers as int64, one row each."""
         return self.offers[clients].astype(np.int64, copy=False)

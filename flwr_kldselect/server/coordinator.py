@@ -214,7 +214,9 @@ class Coordinator:
             # They take the seats that would stay empty, but somebody else must be tried too.
             others = roster.num_with_data() - len(doubted) - len(resting)
             plan = self._plan_without(doubted[max(0, self._options.seats - others) :] + resting)
-            if plan and not (others and {roster.keys[row] for row in plan.clients} <= {*doubted}):
+            if plan and {roster.keys[row] for row in plan.clients} <= {*doubted}:
+                plan = self._plan_without(doubted + resting) or plan
+            if plan:
                 return plan
         # Nodes are called back only as far as min_clients needs them.
         barred, recalled = doubted + resting, 0

@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +45,7 @@ def run_server(
         model.load_state_dict(arrays.to_torch_state_dict())
         offsets = None
         if isinstance(strategy, KLDSelect) and experiment.logit_offsets != "none":
-            with suppress(ValueError):  # while no round has trained
-                offsets = strategy.logit_offsets(experiment.logit_offsets)
+            offsets = strategy.logit_offsets(experiment.logit_offsets)
         accuracy, by_class = evaluate(model, data, offsets)
         return MetricRecord(
             {"accuracy": round(accuracy, 5), "class-accuracy": by_class.round(4).tolist()}

@@ -19,6 +19,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from torchvision import transforms
 
+from flwr_kldselect.optimisers.arrays import Model
+from flwr_kldselect.optimisers.shampoo import Shampoo
 from flwr_kldselect.report import records
 from flwr_kldselect.sim import training
 from flwr_kldselect.sim.config import Run
@@ -51,6 +53,40 @@ def bare_loop(experiment: Experiment, rounds: list[records.Line]) -> None:
                 optimizer.step()
         if "accuracy" in line:
             training.evaluate(model, data)
+
+
+def bare_recipe(experiment: Experiment, rounds: list[records.Line]) -> None:
+    """Sum the same batches' gradients, and take the same Shampoo step, with no Flower."""
+    data, split, model = load_data(experiment), load_split(experiment), build_model(experiment)
+    rule, parameters = Shampoo(num_rounds=experiment.rounds), dict(model.named_parameters())
+    shapes = {name: p.shape for name, p in parameters.items()}
+    sent = Model(shapes, lambda name: parameters[name].detach().contiguous().numpy())
+    update = Model(shapes, lambda name: sent.read(name) - parameters[name].grad.numpy())
+    for line in rounds:
+        model.zero_grad()
+        for client, size in zip(line["clients"], line["samples"], strict=True):
+            images, labels = training.as_tensors(data, split[client][:size], torch.device("cpu"))
+            torch.nn.functional.cross_entropy(model(images), labels).backward()
+        rule.begin(line["round"], sent)
+        for name, parameter in parameters.items():
+            stepped = rule.stepped(line["round"], name, sent, [(1, update)])
+            parameter.data.copy_(torch.from_numpy(stepped))
+        if "accuracy" in line:
+            training.evaluate(model, data)
+
+
+def compare_recipe(experiment: Experiment) -> None:
+    """Print the wall time of the one-step recipe on the local engine, and in a bare loop."""
+    local = bare = 0.0
+    for _ in range(3):  # in turns, since a machine's speed drifts
+        began = time.monotonic()
+        rounds = local_engine(experiment)
+        middle = time.monotonic()
+        bare_recipe(experiment, rounds)
+        local, bare = local + middle - began, bare + time.monotonic() - middle
+    print(
+        f"one step: local {local / 3:.1f} s, bare loop {bare / 3:.1f} s: {local / bare:.2f} times"
+    )
 
 
 def decoding_loader(table: datasets.Dataset, batch_size: int) -> torch.utils.data.DataLoader[Any]:
@@ -110,6 +146,8 @@ def main(folder: str) -> None:
     experiment = Experiment.from_settings({**settings, "rounds": 15})
     load_split(experiment)
     local_engine(Experiment.from_settings({**settings, "rounds": 1}))  # warms up imports
+    recipe = {"selector": "stratified", "aggregator": "shampoo", "client-budget": 128}
+    compare_recipe(Experiment.from_settings({**settings, **recipe, "local-steps": 1, "rounds": 30}))
     memory = [psutil.Process().memory_info().rss]
 
     marks = [time.monotonic()]

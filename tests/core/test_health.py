@@ -85,6 +85,13 @@ def test_an_outage_is_nobodys_fault(nodes, seats):
     assert set(asks(strategy, after=44)) == set(range(nodes))
 
 
+def test_a_node_outside_the_target_does_not_empty_the_round_after_an_outage():
+    grid = Federation([[20, 0, 0], [0, 20, 0]] * 2 + [[0, 0, 20]])
+    strategy = make_strategy(max_clients=10, target=[1, 1, 0])
+    run(strategy, grid, 4, failing(grid, lambda k, r: r == 2))
+    assert [len(plan.clients) for plan in strategy.plans.values()] == [4] * 4
+
+
 def test_an_outage_does_not_clear_a_dead_node():
     grid, strategy = Federation(one_class_each(4)), make_strategy()
     run(strategy, grid, 100, failing(grid, lambda k, r: k == 0 or 30 <= r < 60))

@@ -5,6 +5,7 @@ import pytest
 from federation import GONE, SILENT, Federation, make_strategy, run
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 NAN, INF = float("nan"), float("inf")
 
@@ -65,6 +66,16 @@ def test_a_function_may_rename_its_sums_and_add_up_lists(aggregated):
 
     metrics = aggregated({"tp": 5, "hits": [9, 9]}, {"hits": [9]}, {"hits": [9]}, aggregate_fn=sums)
     assert (metrics["all-tp"], metrics["by-class"]) == (5, [27, 9])
+
+
+def test_a_function_that_skips_gaps_by_itself_sees_no_nan(aggregated):
+    def robust(contents, weight_key):
+        found = [c["metrics"]["auc"] for c in contents if "auc" in c["metrics"]]
+        flowers = aggregate_metricrecords(contents, weight_key)
+        return MetricRecord({"auc": flowers["auc"], "nodes": len(found), "top": int(max(found))})
+
+    metrics = aggregated({"auc": NAN}, {"auc": 1.0}, {}, aggregate_fn=robust)
+    assert [metrics[key] for key in ("auc", "nodes", "top")] == [1, 1, 1]
 
 
 def test_an_aggregation_of_ones_own_that_copes_with_gaps_sees_them():

@@ -9,7 +9,7 @@ from federation import Federation, make_strategy, one_class_each
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.server import strategy as legacy_flower
-from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM
+from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM, FedMedian, FedProx
 
 from flwr_kldselect import ServerMuon, ServerShampoo, label_source, legacy
 from flwr_kldselect.sim.local_grid import LocalGrid
@@ -191,6 +191,34 @@ def test_a_large_layer_needs_under_four_model_sizes_more_than_fedavg(kind):
         return most
 
     assert peak(kind(num_rounds=1)) - peak(FedAvg()) < 4 * len(model["w"].data)
+
+
+@pytest.mark.parametrize(
+    "others", [[np.array(0)], [np.ones(3), np.zeros(3)]], ids=["count", "norm"]
+)
+def test_a_variance_without_a_name_stays_positive(others):
+    def change(model, number):
+        lows.append(model["1"].min())
+        model["0"][:], model["1"][:] = 0.5, 0.001
+
+    lows, arrays = [], [np.zeros(3), np.full(3, 0.05), *others]
+    trained(ServerShampoo, {str(i): array for i, array in enumerate(arrays)}, change, rounds=20)
+    assert min(lows) > 0
+
+
+def test_a_mixins_aggregation_and_settings_still_count():
+    class Median(ServerMuon, FedMedian):
+        pass
+
+    class Proximal(ServerMuon, FedProx):
+        pass
+
+    def change(model, number):
+        model["b"] += next(steps)
+
+    steps = iter([1, 2, 90])
+    assert trained(Median, {"b": np.zeros(2)}, change, rounds=1)["b"].tolist() == [2, 2]
+    assert Proximal(num_rounds=1).proximal_mu == 0
 
 
 def test_a_run_that_is_out_of_memory_ends():

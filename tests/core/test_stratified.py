@@ -1,5 +1,7 @@
 """What is particular to the selector that is fair to samples, and budgets for each client."""
 
+import pickle
+
 import numpy as np
 import pytest
 from federations import draw_split
@@ -79,6 +81,7 @@ def test_bad_budgets_are_named(budgets, message):
 def test_a_selector_sees_the_holdings_beside_the_offers():
     class Curious:
         def choose(self, request):
+            request = pickle.loads(pickle.dumps(request))  # as for a pool of processes
             self.saw = [x.tolist() for x in (request.holdings, request.limits, request.offers)]
             return SELECTORS["random"].choose(request)
 

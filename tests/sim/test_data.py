@@ -6,6 +6,7 @@ import pickle
 import datasets
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from flwr_kldselect.sim import data as data_module
@@ -13,7 +14,7 @@ from flwr_kldselect.sim.data import load_data
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.models import build_model
 from flwr_kldselect.sim.splits import load_split, split_histograms
-from flwr_kldselect.sim.training import as_tensors
+from flwr_kldselect.sim.training import as_tensors, augmented
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (12, 32, 32, 3), dtype=np.uint8)
 LABELS = np.array([0] * 4 + [1] * 4 + [0, 0, 1, 1])
@@ -178,9 +179,16 @@ def test_the_long_tail_falls_geometrically():
     assert tail == pytest.approx(full * 0.05 ** (np.arange(10) / 9), abs=0.5)
 
 
-@pytest.mark.parametrize("name", ["cnn", "resnet18", "mlp"])
+@pytest.mark.parametrize("name", ["cnn", "cnn4", "resnet18", "mlp"])
 def test_models_fit_the_data_and_keep_no_batch_statistics(name):
     experiment = Experiment(dataset="digits", image_size=16, model=name, device="cpu")
     model, data = build_model(experiment), load_data(experiment)
     assert model(as_tensors(data, data.train[:3], "cpu")[0]).shape == (3, 10)
     assert not list(model.buffers())
+
+
+def test_augmenting_mirrors_and_shifts_each_image_by_itself():
+    images = torch.zeros(400, 3, 9, 9)
+    images[:, 1, 4, 2] = 1
+    _, channels, rows, columns = augmented(images, np.random.default_rng(0)).nonzero().T.tolist()
+    assert (set(channels), set(rows), set(columns)) == ({1}, set(range(2, 7)), set(range(9)))

@@ -29,6 +29,7 @@ selector = "random"
 def test_the_demo_prints_a_clear_gain(sandbox):
     table = [line.split("|") for line in sandbox.run("kldselect", "run", "demo").splitlines()]
     accuracy = {row[1].strip(): float(row[3].split()[0]) for row in table if "±" in "".join(row)}
+    assert accuracy["one step"] > accuracy["KLDSelect"] + 5
     assert accuracy["KLDSelect"] > accuracy["FedAvg"] + 10 > 40
 
 
@@ -40,7 +41,10 @@ def test_the_demo_prints_a_clear_gain(sandbox):
         {"aggregator": "fedadam"},
         {"logit_adjustment": 1.0},
         {"aggregator": "muon"},
+        {"aggregator": "shampoo"},
         {"epochs": 2},
+        {"local_steps": 1},
+        {"augment": True},
     ],
     ids=str,
 )
@@ -97,7 +101,7 @@ def test_a_killed_sweep_goes_on_and_never_mixes_configs(sandbox, capsys):
 
 
 def test_another_methods_old_runs_are_not_mixed_with_a_changed_config(tmp_path, capsys):
-    [old, _] = read_sweep(find_config("demo"), {"seed": 0, "rounds": 1})
+    [old, *_] = read_sweep(find_config("demo"), {"seed": 0, "rounds": 1})
     finish(tmp_path, old.method, **vars(old.experiment))
     (tmp_path / "split").rename(old.path(tmp_path).parents[1])
     assert main(["run", "demo", "--method", "KLDSelect", "--out", str(tmp_path)]) == 2
