@@ -151,16 +151,11 @@ class Steps(Plugin[Strategy], Strategy):
         wanted = self._options.local_steps
         for node_id, reply in replies.items():
             if wanted is not None and reply.steps != wanted:
+                did = f"took {brief(reply.steps)} batches" if reply.steps else "seems to ignore it"
                 self._coordinator.journal.warn_once(
                     "steps",
-                    f"local_steps={wanted}, but node {node_id} "
-                    + (
-                        f"took {brief(reply.steps)} batches"
-                        if reply.steps
-                        else "seems to ignore it"
-                    )
-                    + ". Train for one epoch on with_quota or QuotaSampler.batches(), with a "
-                    "release of flwr-kldselect that knows local_steps",
+                    f"local_steps={wanted}, but node {node_id} {did}. Train for one epoch on "
+                    "with_quota or QuotaSampler.batches(), with a release that knows local_steps",
                 )
 
 

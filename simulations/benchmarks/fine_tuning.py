@@ -28,9 +28,9 @@ from flwr_kldselect.sim.local_grid import LocalGrid
 from flwr_kldselect.sim.splits import load_split
 
 NODES, SEATS, ROUNDS, EVERY_NTH = 20, 5, 20, 12
-# The clients' rate under a server optimiser, and each method's best rate on validation images.
+# The clients' rate under a server optimiser, and the rates chosen on validation images.
 CLIENT_RATE = 0.01
-CHOSEN = {"fedavg": 0.01, "shampoo": 0.02, "muon": 0.01}
+CHOSEN = {"fedavg": 0.03, "shampoo": 0.05, "muon": 0.05}
 
 
 def pretrained(seed: int) -> nn.Module:

@@ -1,0 +1,37 @@
+"""Draw the README's plot from the published records."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from flwr_kldselect.report.summary import load_cells
+
+RESULTS = Path(__file__).parents[1] / "results"
+LINES = {
+    ("one step", "IID"): ("The same recipe on IID clients", {"color": "black", "linestyle": ":"}),
+    ("one step", "1 shard"): ("One-step recipe", {"color": "C0", "linewidth": 2.5}),
+    ("recipe", "1 shard"): ("Muon and an adjusted loss", {"color": "C1"}),
+    ("balanced", "1 shard"): ("KLDSelect(FedAvg())", {"color": "C2"}),
+    ("FedAvg", "1 shard"): ("FedAvg", {"color": "grey"}),
+}
+
+if __name__ == "__main__":
+    paths = [
+        p for sweep in ("cifar10", "cifar10-one-step") for p in (RESULTS / sweep).rglob("*.jsonl")
+    ]
+    cells = {(cell.method, cell.split): cell for cell in load_cells(paths)[0]}
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    by_round, by_sample = figure.subplots(1, 2, sharey=True)
+    for key, (label, style) in LINES.items():
+        accuracies = cells[key].accuracies().mean(axis=0)
+        by_round.plot(cells[key].evaluated_rounds, accuracies, label=label, **style)
+        by_sample.plot(cells[key].samples_so_far().mean(axis=0), accuracies, **style)
+    by_round.set(xlabel="Round", ylabel="Test accuracy (%)")
+    by_sample.set(xlabel="Samples trained on")
+    by_sample.xaxis.set_major_formatter(EngFormatter(sep=""))
+    for axes in (by_round, by_sample):
+        axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.suptitle("CIFAR-10 on 100 clients that hold one class each: mean of three seeds")
+    figure.savefig(RESULTS.parents[1] / "docs" / "headline.png", dpi=100)
