@@ -31,12 +31,29 @@ class DecodedArray(Array):
         return self._view
 
 
+class SentModel(dict[str, bytes]):
+    """The arrays that nodes were sent, in NPY format by name. Each is parsed once."""
+
+    def __init__(self, arrays: Mapping[str, bytes]) -> None:
+        super().__init__(arrays)
+        self._views: dict[str, NDArray[Any] | None] = {}
+
+    def view(self, name: str) -> NDArray[Any] | None:
+        """Return an array, or None if there is none or it has the strategy's own encoding."""
+        if name not in self._views:
+            try:
+                self._views[name] = _view(self[name])
+            except (KeyError, ValueError):
+                self._views[name] = None
+        return self._views[name]
+
+
 def check_model(
-    update: Mapping[str, bytes], sent: Mapping[str, bytes], wrapped: Wrapped
+    update: Mapping[str, bytes], sent: SentModel, wrapped: Wrapped
 ) -> tuple[dict[str, NDArray[Any]], Layout]:
     """Return views of an update's arrays, and what must equal the other updates'.
 
-    Both models are in NPY format, by name. The views are in the order of ``sent``,
+    The update is in NPY format, by name. The views are in the order of ``sent``,
     since FedAvgM and others pair arrays by position.
     """
     is_whole = update.keys() == sent.keys()
@@ -44,7 +61,7 @@ def check_model(
     for name in [*filter(update.__contains__, sent), *(n for n in update if n not in sent)]:
         try:
             view = views[name] = _view(update[name])
-            before = _view_if_possible(sent.get(name))
+            before = sent.view(name)
             _check_values(view, before)
             if before is None or (wrapped.has_fixed_shapes and view.shape != before.shape):
                 if before is not None and is_whole and wrapped.is_plain:
@@ -60,13 +77,6 @@ def check_model(
     if wrapped.needs_movement and not has_moved:
         raise ValueError("it returned the model unchanged, which Flower's clipping fails on")
     return views, Layout(frozenset(traits), frozenset(deviations))
-
-
-def _view_if_possible(sent: bytes | None) -> NDArray[Any] | None:
-    try:
-        return None if sent is None else _view(sent)
-    except ValueError:  # the strategy's own encoding, which is no node's fault
-        return None
 
 
 def _view(data: bytes) -> NDArray[Any]:

@@ -13,7 +13,7 @@ from flwr.server.strategy import FedAvg, Strategy
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief
-from flwr_kldselect.flower.arrays import NUMPY_STYPE, check_model
+from flwr_kldselect.flower.arrays import NUMPY_STYPE, SentModel, check_model
 from flwr_kldselect.flower.layouts import Layout, LayoutVote
 from flwr_kldselect.flower.metrics import Gaps
 from flwr_kldselect.flower.plugin import Plugin
@@ -194,7 +194,7 @@ def _layout(res: FitRes, sent: Parameters, wrapped: Wrapped) -> Layout:
     if not wrapped.has_fixed_shapes or (sent.tensors and sent.tensor_type != NUMPY_STYPE):
         return Layout()  # the app's own encoding
     update, model = ({str(i): t for i, t in enumerate(p.tensors)} for p in (res.parameters, sent))
-    return check_model(update, model, wrapped)[1]
+    return check_model(update, SentModel(model), wrapped)[1]
 
 
 def _missing(

@@ -98,8 +98,13 @@ class Plugin(Generic[_Strategy]):
         return logit_offsets(wanted, trained, held)
 
     @property
-    def _wrapped(self) -> Wrapped:
-        return Wrapped(self.strategy)
+    def strategy(self) -> _Strategy:
+        """The wrapped strategy."""
+        return self._strategy
+
+    @strategy.setter
+    def strategy(self, strategy: _Strategy) -> None:
+        self._strategy, self._wrapped = strategy, Wrapped(strategy)
 
     def _checked(self, strategy: _Strategy | None) -> _Strategy:
         """Return the strategy or the default one, or refuse one of the other API."""

@@ -8,15 +8,15 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord,
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_real
-from flwr_kldselect.flower.arrays import NUMPY_STYPE, DecodedArray, check_model
+from flwr_kldselect.flower.arrays import NUMPY_STYPE, DecodedArray, SentModel, check_model
 from flwr_kldselect.flower.layouts import Layout, LayoutVote
 from flwr_kldselect.flower.wrapped import Wrapped
 from flwr_kldselect.log import one_line
 from flwr_kldselect.server.outcome import Failure, NodeId
 
 _Record = TypeVar("_Record", ArrayRecord, MetricRecord)
-# The arrays of a message in NPY format, by the record's name and their own.
-_Models = Mapping[str, Mapping[str, bytes]]
+# A message's arrays, by the name of their record.
+_Models = Mapping[str, SentModel]
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class ReplyScreen:
     def expect(self, messages: Iterable[Message], arrays: ArrayRecord) -> None:
         """Note the messages of an exchange. They get their ids when they are pushed."""
         self._sent = {}
-        models: dict[int, dict[str, bytes]] = {}  # most messages share their arrays
+        models: dict[int, SentModel] = {}  # most messages share their arrays
         for message in messages:
             records = _records(message.content, ArrayRecord) if self._is_train else {}
             for record in records.values():
                 if id(record) not in models:
-                    models[id(record)] = {key: array.data for key, array in record.items()}
+                    models[id(record)] = SentModel({key: a.data for key, a in record.items()})
             own = {name: models[id(record)] for name, record in records.items()}
             self._sent[message.metadata.dst_node_id] = message.metadata, own
         self._is_whole_model = any(model.keys() == set(arrays) for model in models.values())
@@ -119,7 +119,7 @@ def _check(reply: Message, sent: _Models, wrapped: Wrapped, *, is_train: bool) -
     layout, histogram = Layout(frozenset(f"MetricRecord {name}" for name in records)), None
     if is_train:
         for name, arrays in _at_least_one(content, ArrayRecord, is_single=wrapped.is_plain).items():
-            model = sent.get(name, next(iter(sent.values()), {}))
+            model = sent.get(name, next(iter(sent.values()), SentModel({})))
             content[name], own = _checked_arrays(name, arrays, model, wrapped)
             # A further record, such as one prototype for each class held, is the node's own.
             is_further = not (wrapped.is_plain or name in sent or model.keys() & set(arrays))
@@ -133,7 +133,7 @@ def _check(reply: Message, sent: _Models, wrapped: Wrapped, *, is_train: bool) -
 
 
 def _checked_arrays(
-    name: str, arrays: ArrayRecord, sent: Mapping[str, bytes], wrapped: Wrapped
+    name: str, arrays: ArrayRecord, sent: SentModel, wrapped: Wrapped
 ) -> tuple[ArrayRecord, Layout]:
     traits = frozenset({f"ArrayRecord {name}"})
     for key, array in arrays.items():

@@ -95,8 +95,12 @@ class Wrapped:
             faulty = max(self.setting(f"num_malicious_{n}", 0) for n in ("nodes", "clients"))
             self.needed_updates = max(self.needed_updates, 4 * faulty + 3)
         self.weight_key: str = self.setting("weighted_by_key", "num-examples")
-        self.evaluates: bool = self.setting("fraction_evaluate", None) != 0
         self.classes = [type(layer).__name__ for layer in self._layers]
+
+    @property
+    def evaluates(self) -> bool:
+        """Tell whether federated evaluation is on. A run may switch it from round to round."""
+        return bool(self.setting("fraction_evaluate", None) != 0)
 
     def setting(self, name: str, default: Any) -> Any:
         """Return an attribute of the innermost layer that has it."""

@@ -21,7 +21,7 @@ _HEAD_START = 0.2
 _OVERDUE_ROTATIONS, _SEATS_PER_CLAIM = 4, 10
 # In a large federation, only a short list is scored.
 _LEAST_LIST, _LIST_CELLS = 256, 2**17
-_SCARCE_CLASSES, _HOLDERS = 16, 4
+_SCARCE_SHARE, _SCARCE_CLASSES, _HOLDERS = 0.25, 16, 4
 _MOST_FITS, _FIT_CELLS = 30, 2**19
 
 
@@ -73,7 +73,7 @@ def _short_list(request: SelectionRequest, overdue: Ints) -> Ints:
         listed = rows[largest(claims[rows], length)]
         pooled = column_sums(request.holdings[listed])
         shares = pooled / np.maximum(request.target * pooled.sum(), 1e-100)
-        scarce = np.flatnonzero((shares < 0.5) & (request.target > 0))
+        scarce = np.flatnonzero((shares < _SCARCE_SHARE) & (request.target > 0))
         scarce = scarce[np.lexsort((shares[scarce], state.last_pooled[scarce]))][:_SCARCE_CLASSES]
         for label in scarce:
             holders = rows[request.holdings[:, label][rows] > 0]
