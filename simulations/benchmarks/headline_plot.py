@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from flwr_kldselect.report.summary import load_cells
+from flwr_kldselect.sim.experiment import Experiment
 
 RESULTS = Path(__file__).parents[1] / "results"
 LINES = {
@@ -20,7 +21,9 @@ if __name__ == "__main__":
     paths = [
         p for sweep in ("cifar10", "cifar10-one-step") for p in (RESULTS / sweep).rglob("*.jsonl")
     ]
-    cells = {(cell.method, cell.split): cell for cell in load_cells(paths)[0]}
+    cells = {
+        (cell.method, cell.split): cell for cell in load_cells(paths, Experiment().identity())[0]
+    }
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     by_round, by_sample = figure.subplots(1, 2, sharey=True)
     for key, (label, style) in LINES.items():

@@ -9,7 +9,7 @@ from manual import blocks
 from processes import ROOT
 from small_runs import finish, plans
 
-from flwr_kldselect import ServerMuon, select
+from flwr_kldselect import ServerMuon, ServerShampoo, select
 from flwr_kldselect.report.folder import write_report
 from flwr_kldselect.report.records import read_record
 from flwr_kldselect.report.summary import load_cells, summarise
@@ -19,6 +19,7 @@ from flwr_kldselect.sim.strategies import build_strategy, selection_options
 
 RESULTS = ROOT / "simulations" / "results"
 SWEEPS = sorted(RESULTS.iterdir())
+CIFAR_SWEEPS = ["cifar10", "cifar10-one-step"]
 each_sweep = pytest.mark.parametrize("folder", SWEEPS, ids=lambda folder: folder.name)
 
 
@@ -31,30 +32,36 @@ def test_the_records_have_the_shipped_configs_settings(folder):
         assert Experiment.from_settings(record.header["config"]) == runs[path].experiment, path
 
 
-def test_the_recipe_is_what_users_get_by_default():
-    runs = read_sweep(ROOT / "configs/cifar10.toml", {"dataset": "digits", "selector": "none"})
-    recipe = next(run.experiment for run in runs if run.method == "recipe")
-    measured, default = build_strategy(recipe), ServerMuon(num_rounds=100)
+@pytest.mark.parametrize(
+    ("sweep", "method", "kind"),
+    [("cifar10", "recipe", ServerMuon), ("cifar10-one-step", "one step", ServerShampoo)],
+)
+def test_the_recipes_are_what_users_get_by_default(sweep, method, kind):
+    runs = read_sweep(ROOT / f"configs/{sweep}.toml", {"dataset": "digits", "selector": "none"})
+    recipe = next(run.experiment for run in runs if run.method == method)
+    measured, default = build_strategy(recipe), kind(num_rounds=100)
     for name in ("num_rounds", "learning_rate", "momentum", "weight_decay"):
         assert getattr(measured, name) == getattr(default, name), name
 
 
 @pytest.mark.parametrize("split", ["dirichlet-0.1", "2-shards", "1-shard", "long-tail"])
-def test_the_selectors_still_make_the_recorded_plans(split):
+@pytest.mark.parametrize("sweep", CIFAR_SWEEPS)
+def test_the_selectors_still_make_the_recorded_plans(sweep, split):
     """If this fails, a selector has changed, and its published runs must be made again."""
     replayed = set()
-    for path in sorted((RESULTS / "cifar10" / split).rglob("*.jsonl")):
+    for path in sorted((RESULTS / sweep / split).rglob("*.jsonl")):
         record, state = read_record(path), None
         experiment = Experiment.from_settings(record.header["config"])
-        if (experiment.selector, experiment.seed) in replayed:
+        planning = (experiment.selector, experiment.seed, experiment.client_budget)
+        if planning in replayed or experiment.dropout:
             continue
-        replayed.add((experiment.selector, experiment.seed))
+        replayed.add(planning)
         for line in record.rounds:
             plan = select(record.header["histograms"], state=state, **selection_options(experiment))
             state = plan.state
             planned = dict(zip(plan.clients, plan.quotas.sum(axis=1), strict=True))
             assert planned == dict(zip(line["clients"], line["samples"], strict=True)), path
-    assert ("balanced", 0) in replayed
+    assert len(replayed) >= 15
 
 
 @each_sweep
@@ -68,7 +75,10 @@ def test_the_report_is_made_from_the_records(folder, tmp_path):
 
 @pytest.fixture(scope="module")
 def finals():
-    cells, _ = load_cells(list((RESULTS / "cifar10").rglob("*.jsonl")), Experiment().identity())
+    cells, _ = load_cells(
+        [path for sweep in CIFAR_SWEEPS for path in (RESULTS / sweep).rglob("*.jsonl")],
+        Experiment().identity(),
+    )
     assert all(cell.seeds == [0, 1, 2] for cell in cells)
     return {(cell.method, cell.split): cell.finals() for cell in cells}
 
