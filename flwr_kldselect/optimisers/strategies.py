@@ -1,8 +1,9 @@
 """The optimisers as strategies of Flower's Message API."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import cast
+from typing import Any, TypeVar, cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -15,6 +16,7 @@ from flwr_kldselect.optimisers.rule import Rule, check_updates
 from flwr_kldselect.optimisers.shampoo import Shampoo
 
 _AggregateFn = Callable[[list[RecordDict], str], MetricRecord]
+_Optimiser = TypeVar("_Optimiser", bound="_Shell")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -38,7 +40,7 @@ class _Shell(Rule, _Sampling):
 
     def __post_init__(self) -> None:
         options = {field.name: getattr(self, field.name) for field in fields(_Sampling)}
-        super(_Sampling, self).__init__(**options)
+        super(_Sampling, self).__init__(**options, **vars(self).pop("_further", {}))
         super().__post_init__()
         self._sent = ArrayRecord()
 
@@ -89,6 +91,20 @@ class _Shell(Rule, _Sampling):
         return updates, aggregate(contents, self.weighted_by_key) if contents else None
 
 
+def _passing_on_keywords(cls: type[_Optimiser]) -> type[_Optimiser]:
+    """Let keywords that the signature lacks reach a subclass's other base, such as FedProx."""
+    generated, own = cls.__init__, {field.name for field in fields(cls)}
+
+    @functools.wraps(generated)
+    def initialise(self: _Optimiser, **keywords: Any) -> None:
+        vars(self)["_further"] = {key: keywords.pop(key) for key in keywords.keys() - own}
+        generated(self, **keywords)
+
+    cls.__init__ = initialise  # type: ignore[assignment]
+    return cls
+
+
+@_passing_on_keywords
 @dataclass(kw_only=True, eq=False, repr=False)
 class ServerShampoo(Shampoo, _Shell):
     """FedAvg with Shampoo as the server's optimiser, made for ``local_steps=1``.
@@ -131,6 +147,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
     """
 
 
+@_passing_on_keywords
 @dataclass(kw_only=True, eq=False, repr=False)
 class ServerMuon(Muon, _Shell):
     """FedAvg with server momentum that moves every direction of a layer equally far.

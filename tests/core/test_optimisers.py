@@ -218,7 +218,9 @@ def test_a_mixins_aggregation_and_settings_still_count():
 
     steps = iter([1, 2, 90])
     assert trained(Median, {"b": np.zeros(2)}, change, rounds=1)["b"].tolist() == [2, 2]
-    assert Proximal(num_rounds=1).proximal_mu == 0
+    assert Proximal(num_rounds=1, proximal_mu=0.3).proximal_mu == 0.3
+    with pytest.raises(TypeError, match="proximal_mu"):
+        ServerMuon(num_rounds=1, proximal_mu=0.3)
 
 
 def test_a_run_that_is_out_of_memory_ends():
