@@ -49,7 +49,8 @@ class QuotaSampler:
         classes: Sequence[Hashable] | None = None,
     ) -> None:
         numbers = as_class_numbers(labels, classes)
-        quota = find_quota(message)
+        self._config = quota_config(message)
+        quota = None if self._config is None else protocol.decode_quota(self._config)
         if quota is None:
             self._drawn = np.arange(len(numbers))
             self._seed = [0, _server_round(message)]
@@ -57,7 +58,6 @@ class QuotaSampler:
             self._drawn = _draw(quota, numbers)
             self._seed = [quota.seed, quota.server_round]
         self.local_steps = None if quota is None else quota.local_steps
-        self._config = quota_config(message)
         self._epoch = 0
         self.indices = self._shuffled(0)
         self.class_counts = np.bincount(
@@ -100,12 +100,6 @@ class QuotaSampler:
 
     def _shuffled(self, epoch: int) -> Ints:
         return np.random.default_rng([1, *self._seed, epoch]).permutation(self._drawn)
-
-
-def find_quota(message: Instructions) -> protocol.Quota | None:
-    """Return the quota in a train message or config, if there is one."""
-    config = quota_config(message)
-    return None if config is None else protocol.decode_quota(config)
 
 
 def quota_config(message: Instructions) -> Mapping[str, object] | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flwr_kldselect.optimisers.arrays import Model, Values, blocks
+from flwr_kldselect.optimisers.arrays import Values, blocks
 from flwr_kldselect.optimisers.rule import Rule
 from flwr_kldselect.selection.counts import Mask
 
@@ -21,7 +21,7 @@ class Muon(Rule):
     learning_rate: float = 0.1
     weight_decay: float = 0.5
 
-    def _layer_direction(self, name: str, change: Values, is_touched: Mask, model: Model) -> Values:
+    def _layer_direction(self, name: str, change: Values, is_touched: Mask) -> Values:
         momentum = self._momentum_of(name, change)
         change *= 1 - self.momentum
         momentum *= self.momentum

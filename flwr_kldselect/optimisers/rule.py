@@ -47,7 +47,7 @@ class Rule:
         self._momenta: dict[str, Values] = {}
         self._integers: set[str] = set()
 
-    def _layer_direction(self, name: str, change: Values, is_touched: Mask, model: Model) -> Values:
+    def _layer_direction(self, name: str, change: Values, is_touched: Mask) -> Values:
         """Return a layer's step at a rate of 1. ``change`` is a matrix, and may be overwritten."""
         raise NotImplementedError
 
@@ -109,7 +109,7 @@ class Rule:
         # A row or a column that nobody touched, as in an embedding, neither moves nor decays.
         is_touched = np.outer(is_moved.any(axis=1), is_moved.any(axis=0))
         change *= is_touched
-        step = self._layer_direction(name, change, is_touched, sent)
+        step = self._layer_direction(name, change, is_touched)
         with np.errstate(invalid="ignore"):
             step -= self.weight_decay * weights.reshape(shape)
         step *= rate

@@ -26,18 +26,20 @@ class Shampoo(Rule):
     learning_rate: float = 0.2
     weight_decay: float = 0.25
 
+    def begin(self, server_round: int, sent: Model) -> None:
+        super().begin(server_round, sent)
+        self._longest_block = _block_length(sent)
+
     def _forget(self) -> None:
         super()._forget()
         # By side, block and name: a running sum of the changes' Gram matrices.
         self._factors: dict[str, Values] = {}
 
-    def _layer_direction(self, name: str, change: Values, is_touched: Mask, model: Model) -> Values:
-        longest = _block_length(model)
+    def _layer_direction(self, name: str, change: Values, is_touched: Mask) -> Values:
         _scale(change, 1)
         sides = {"left": change, "right": change.T}
         factors = {
-            side: self._updated_factors(f"{side}/{name}", rows, longest)
-            for side, rows in sides.items()
+            side: self._updated_factors(f"{side}/{name}", rows) for side, rows in sides.items()
         }
         self._look_ahead(name, change)
         for side, rows in sides.items():
@@ -60,10 +62,10 @@ class Shampoo(Rule):
         momentum += change
         change += self.momentum * momentum
 
-    def _updated_factors(self, side: str, rows: Values, longest: int) -> list[tuple[slice, Values]]:
+    def _updated_factors(self, side: str, rows: Values) -> list[tuple[slice, Values]]:
         """Return the blocks in which this round has a change, each with its factor."""
         updated = []
-        for block in blocks(len(rows), longest):
+        for block in blocks(len(rows), self._longest_block):
             if rows[block].any():
                 key, gram = f"{block.start}:{block.stop}/{side}", rows[block] @ rows[block].T
                 self._factors[key] = gram + _FACTOR_MEMORY * self._factors.get(key, 0)
@@ -88,6 +90,7 @@ def _scale(values: Values, norm: float) -> None:
 def _block_length(model: Model) -> int:
     """Return the longest block at which all the factors fit their allowance."""
     layers = np.array([matrix_shape(shape) for shape in model.shapes.values() if is_layer(shape)])
+    layers = layers.reshape(-1, 2)  # a model may have none
     allowance, longest = max(_LEAST_ALLOWANCE, layers.prod(axis=1).sum() // 2), _LONGEST_BLOCK
     while (layers * np.minimum(layers, longest)).sum() > allowance and longest > 1:
         longest //= 2

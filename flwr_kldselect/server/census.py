@@ -224,7 +224,7 @@ class Census:
         answers, now = self._channel.receive(), time.monotonic()
         if late := [n for n, end in self._deadlines.items() if now >= end and n not in answers]:
             self._channel.abandon(late)
-            silence = Failure(f"no reply within {self._query_time:g} s", is_silent=True)
+            silence = Failure(f"no reply within {self._query_time:g} s")
             answers |= dict.fromkeys(late, silence)
         for node_id in answers:
             self._deadlines.pop(node_id, None)

@@ -136,7 +136,8 @@ class Coordinator:
         roster.state = advance(roster.state, rows, booked, had_turn, plan.state.decay)
 
         # A node whose data changed may have drawn classes outside the target.
-        pooled = outcome.pooled * (target > 0)
+        counted = outcome.pooled
+        pooled = counted * (target > 0)
         replied = tuple(outcome.members[node_id].client for node_id in outcome.weights)
         self.latest = replace(
             report,
@@ -144,9 +145,7 @@ class Coordinator:
             cause=fault,
             outcomes=tuple(outcome.members.values()),
             replied=replied,
-            class_samples=tuple(
-                round(count) * (fault is None) for count in outcome.pooled.tolist()
-            ),
+            class_samples=tuple(round(count) * (fault is None) for count in counted.tolist()),
             realised_kld=kld(pooled, target) if pooled.any() else None,
             verified=outcome.is_verified and bool(replied),
         )
