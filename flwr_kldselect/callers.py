@@ -11,11 +11,7 @@ LOCAL_DP = re.compile(r"flwr\.client.*\.localdp_mod")
 
 
 def opacus_is_asking() -> bool:
-    """Tell whether ``make_private`` is the one that asks for a sampler's length.
-
-    Opacus reads the number of batches, and may then sample the loader's whole data set in its
-    own way, so that question is a sampler's only chance to object.
-    """
+    """Tell whether ``make_private`` asks for the length, a sampler's only chance to object."""
     return "opacus" in sys.modules and bool(_caller("opacus", "make_private", "from_data_loader"))
 
 
@@ -25,7 +21,6 @@ def keras_is_peeking() -> bool:
 
 
 def local_dp_is_calling() -> bool:
-    """Tell whether the message at hand has come through Flower's ``LocalDpMod``."""
     return _caller(LOCAL_DP) is not None
 
 

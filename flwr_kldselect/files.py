@@ -42,18 +42,18 @@ def atomic_write(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
         Path(draft).unlink(missing_ok=True)
 
 
-def remove_drafts(path: Path) -> None:
-    """Remove what a killed ``atomic_write`` left. Only for the holder of the path's lock."""
-    for draft in path.parent.glob(f".{glob.escape(path.name)}.????????.draft"):
-        draft.unlink(missing_ok=True)
-
-
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Hold a path against other processes and threads, or raise ``TimeoutError``."""
+    """Be the only writer of a file, or raise ``TimeoutError``, or the ``OSError`` of a write."""
+    if path.exists() and not path.is_file():
+        raise OSError("it is a folder" if path.is_dir() else "it is not a plain file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()
     lock = path.with_name(f".{path.name}.lock")
     # The system frees the lock when its process is killed. The file alone means nothing.
     with FileLock(lock, blocking=False, thread_local=False):
+        for draft in path.parent.glob(f".{glob.escape(path.name)}.????????.draft"):
+            draft.unlink(missing_ok=True)  # of a writer that was killed
         try:
             yield
         finally:

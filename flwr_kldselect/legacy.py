@@ -13,7 +13,7 @@ from flwr_kldselect.client.histogram import node_histogram
 from flwr_kldselect.client.hooks import Handler
 from flwr_kldselect.client.labels import Labels
 from flwr_kldselect.client.ledger import TRAIN_EPSILON
-from flwr_kldselect.client.limit import amend_config
+from flwr_kldselect.client.messages import amend_config
 from flwr_kldselect.client.node_config import NodeSettings
 from flwr_kldselect.flower.legacy import KLDSelect
 from flwr_kldselect.optimisers.legacy import ServerMuon, ServerShampoo
@@ -46,13 +46,13 @@ def histogram_properties(
     context : Context
         The one that ``client_fn`` got. It gives the node's key and privacy settings.
     """
-    if not protocol.is_query(config):
+    if not protocol.is_ours(config):
         return {}
     _settings(context)
     read_labels = labels if callable(labels) else lambda: labels
-    num_classes = protocol.decode_query(config)
+    num_classes = protocol.decode(protocol.Query, config).num_classes
     histogram = node_histogram(read_labels, context, classes, num_classes, local_dp_is_calling())
-    return protocol.as_scalars(protocol.encode_histogram(histogram))
+    return protocol.as_scalars(protocol.encode(histogram))
 
 
 def kldselect_mod(message: Message, context: Context, call_next: Handler) -> Message:
@@ -72,7 +72,7 @@ def kldselect_mod(message: Message, context: Context, call_next: Handler) -> Mes
         amend_config(message, _FIT_CONFIG, fields)
     with settings.in_force():
         reply = call_next(message, context)
-    if settings.sends_time and protocol.has_quota(config) and reply.has_content():
+    if settings.sends_time and protocol.is_ours(config) and reply.has_content():
         metrics = reply.content.config_records.get(_FIT_METRICS, ConfigRecord())
         metrics[protocol.SECONDS] = time.perf_counter() - began
     return reply

@@ -7,12 +7,13 @@ legacy API carries scalars only: there, a list travels as comma-separated text.
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import MISSING, dataclass, fields
+from functools import partial
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
-from flwr_kldselect.checks import brief, check_whole
+from flwr_kldselect.checks import Count, Switch, Whole, brief, check, check_whole
 from flwr_kldselect.selection.counts import Ints
 
 VERSION = 1
@@ -20,6 +21,8 @@ QUERY_ACTION = "kldselect"
 QUERY_TYPE = f"query.{QUERY_ACTION}"
 # The name of the ConfigRecord that holds a query or a histogram.
 RECORD = "kldselect"
+# A node's key: in its node config, and beside its histogram.
+ID = "kldselect-id"
 # The ConfigRecord of a train reply that says how many batches the quota was cut into, and how
 # long the node took. On the legacy API, the seconds are among the fit metrics.
 WORK_RECORD = "kldselect-work"
@@ -72,23 +75,9 @@ _MAX_OFFSET = 2**62
 # No training takes less or more: a microsecond, and a month.
 _LEAST_SECONDS, _MOST_SECONDS = 1e-6, 30 * 86_400
 
-_VERSION = "kldselect-version"
-_NUM_CLASSES = "kldselect-num-classes"
-_ID = "kldselect-id"
-_HISTOGRAM = "kldselect-histogram"
-_NOISY = "kldselect-noisy"
-_UNSTEADY = "kldselect-unsteady"
-_CLASSES = "kldselect-classes"
-_QUOTA = "kldselect-quota"
-_OFFSETS = "kldselect-offsets"
-_SEED = "kldselect-seed"
-_ROUND = "kldselect-round"
-_LOCAL_STEPS = "kldselect-local-steps"
-_TURNS = "kldselect-turns"
-_SPENT = "kldselect-spent"
-HISTOGRAM_KEYS = frozenset({_VERSION, _ID, _HISTOGRAM, _NOISY, OWN_LIMIT, _UNSTEADY, _CLASSES})
-
 Fields = dict[str, bool | int | str | list[int]]
+_VERSION, _QUOTA = "kldselect-version", "kldselect-quota"
+_Wired = TypeVar("_Wired", "Query", "Histogram", "Quota")
 
 
 class MisuseError(ValueError):
@@ -102,183 +91,19 @@ class Fingerprint(NamedTuple):
     numbers: str
 
 
-@dataclass(frozen=True, eq=False)
-class Histogram:
-    """A node's stable key and label counts. The highest classes may be left off."""
-
-    key: str
-    counts: Ints
-    is_noisy: bool = False
-    max_samples: int | None = None
-    is_unsteady: bool = False
-    classes: Fingerprint | None = None
-    is_spent: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Quota:
-    """What to draw of each class, and how much of each was trained before.
-
-    ``turns`` is how often a private node may expect to train in this run, from now on.
-    """
-
-    counts: Ints
-    offsets: Ints
-    seed: int
-    server_round: int
-    local_steps: int | None = None
-    turns: int | None = None
-
-
-def encode_query(num_classes: int | None) -> Fields:
-    """Return the fields of a histogram query."""
-    fields: Fields = {_VERSION: VERSION}
-    if num_classes is not None:
-        fields[_NUM_CLASSES] = num_classes
-    return fields
-
-
-def is_query(fields: Mapping[str, object]) -> bool:
-    """Tell a histogram query from any other request for properties."""
-    return _VERSION in fields
-
-
-def decode_query(fields: Mapping[str, object]) -> int | None:
-    """Return the number of classes that the server expects, if it says."""
-    _check_version(fields)
-    if _NUM_CLASSES not in fields:
-        return None
-    return check_whole(_NUM_CLASSES, fields[_NUM_CLASSES], 1, MAX_CLASSES)
-
-
-def encode_histogram(histogram: Histogram) -> Fields:
-    """Return the fields of a reply to the query."""
-    optional = {
-        OWN_LIMIT: histogram.max_samples,
-        _UNSTEADY: histogram.is_unsteady,
-        _SPENT: histogram.is_spent,
-        _CLASSES: "-".join(histogram.classes or ()),
-    }
-    return {
-        **{name: value for name, value in optional.items() if value},
-        _VERSION: VERSION,
-        _ID: histogram.key,
-        _HISTOGRAM: histogram.counts.tolist(),
-        _NOISY: histogram.is_noisy,
-    }
-
-
-def decode_histogram(fields: Mapping[str, object]) -> Histogram:
-    """Return the histogram in a reply, or raise ``ValueError`` with the cause."""
-    _check_version(fields)
-    key = _field(fields, _ID)
-    if not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_LENGTH):
-        raise ValueError(f"{_ID} must be 1 to {MAX_KEY_LENGTH} characters, got {brief(key)}")
-    return Histogram(
-        key,
-        is_noisy=_flag(fields, _NOISY),
-        counts=_counts(fields, _HISTOGRAM, MAX_SAMPLES),
-        max_samples=own_limit(fields),
-        is_unsteady=_UNSTEADY in fields and _flag(fields, _UNSTEADY),
-        classes=_fingerprint(fields[_CLASSES]) if _CLASSES in fields else None,
-        is_spent=_SPENT in fields and _flag(fields, _SPENT),
-    )
-
-
-def own_limit(fields: Mapping[str, object]) -> int | None:
-    """Return the most samples that a node will train on in a round, if these fields say."""
-    return _optional_count(fields, OWN_LIMIT)
-
-
-def decode_seconds(value: object) -> float | None:
-    """Return the time that a node reports, or None for anything that cannot be one."""
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return float(value) if _LEAST_SECONDS <= value <= _MOST_SECONDS else None
-    return None
-
-
-def decode_epsilon(value: object) -> float | None:
-    """Return the epsilon that a node has spent, or None for anything that cannot be one."""
-    return value if isinstance(value, float) and 0 <= value < math.inf else None
-
-
-def encode_quota(quota: Quota) -> Fields:
-    """Return the fields that are added to a node's train config."""
-    optional = {_LOCAL_STEPS: quota.local_steps, _TURNS: quota.turns}
-    return {
-        **{name: value for name, value in optional.items() if value},
-        _VERSION: VERSION,
-        _QUOTA: quota.counts.tolist(),
-        _OFFSETS: quota.offsets.tolist(),
-        _SEED: quota.seed,
-        _ROUND: quota.server_round,
-    }
-
-
-def has_quota(fields: Mapping[str, object]) -> bool:
-    """Tell whether a train config comes from this plugin."""
-    return _QUOTA in fields or _VERSION in fields
-
-
-def decode_quota(fields: Mapping[str, object]) -> Quota:
-    """Return the quota in a train config, or raise ``ValueError`` with the cause."""
-    _check_version(fields)
-    counts = _counts(fields, _QUOTA, MAX_QUOTA)
-    offsets = _counts(fields, _OFFSETS, _MAX_OFFSET)
-    if len(offsets) != len(counts):
-        raise ValueError(f"{_QUOTA} has {len(counts)} classes, but {_OFFSETS} has {len(offsets)}")
-    return Quota(
-        counts,
-        offsets,
-        seed=check_whole(_SEED, _field(fields, _SEED), 0),
-        server_round=check_whole(_ROUND, _field(fields, _ROUND), 0),
-        local_steps=_optional_count(fields, _LOCAL_STEPS),
-        turns=_optional_count(fields, _TURNS),
-    )
-
-
-def as_scalars(fields: Fields) -> dict[str, bool | bytes | float | int | str]:
-    """Return the fields in the form that the legacy API can carry."""
-    return {
-        name: ",".join(map(str, value)) if isinstance(value, list) else value
-        for name, value in fields.items()
-    }
-
-
-def _field(fields: Mapping[str, object], name: str) -> object:
-    if name not in fields:
-        raise ValueError(f"the key {name} is missing")
-    return fields[name]
-
-
-def _optional_count(fields: Mapping[str, object], name: str) -> int | None:
-    return check_whole(name, fields[name], 1) if name in fields else None
-
-
-def _flag(fields: Mapping[str, object], name: str) -> bool:
-    value = _field(fields, name)
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be true or false, got {brief(value)}")
+def _key(name: str, value: object) -> str:
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_KEY_LENGTH):
+        raise ValueError(f"{name} must be 1 to {MAX_KEY_LENGTH} characters, got {brief(value)}")
     return value
 
 
-def _fingerprint(value: object) -> Fingerprint:
+def _fingerprint(name: str, value: object) -> Fingerprint:
     if not (isinstance(value, str) and re.fullmatch("[0-9a-f]{12}-[0-9a-f]{12}", value)):
-        raise ValueError(f"{_CLASSES} must be two digests of 12 hex digits, got {brief(value)}")
+        raise ValueError(f"{name} must be two digests of 12 hex digits, got {brief(value)}")
     return Fingerprint(*value.split("-"))
 
 
-def _check_version(fields: Mapping[str, object]) -> None:
-    version = _field(fields, _VERSION)
-    if type(version) is not int or version != VERSION:
-        raise ValueError(
-            f"protocol version {brief(version)} is unknown, this side speaks version "
-            f"{VERSION}: install the same flwr-kldselect on the server and the nodes"
-        )
-
-
-def _counts(fields: Mapping[str, object], name: str, most: int) -> Ints:
-    values = _field(fields, name)
+def _counts(most: int, name: str, values: object) -> Ints:
     if isinstance(values, str):
         parts = values.split(",", MAX_CLASSES) if values else []
         values = [int(p) if p.isascii() and p.isdigit() and len(p) < 20 else p for p in parts]
@@ -293,6 +118,100 @@ def _counts(fields: Mapping[str, object], name: str, most: int) -> Ints:
     return np.array(values, dtype=np.int64)
 
 
+_flag, _whole, _count = (partial(check, kind=kind) for kind in (Switch, Whole, Count))
+_width = partial(check_whole, least=1, most=MAX_CLASSES)
+
+
+# Each field has its key and its check. One that is at its default is not sent.
+@dataclass(frozen=True)
+class Query:
+    num_classes: Annotated[int | None, "kldselect-num-classes", _width] = None
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """A node's stable key and label counts. The highest classes may be left off."""
+
+    key: Annotated[str, ID, _key]
+    counts: Annotated[Ints, "kldselect-histogram", partial(_counts, MAX_SAMPLES)]
+    is_noisy: Annotated[bool, "kldselect-noisy", _flag]
+    max_samples: Annotated[int | None, OWN_LIMIT, _count] = None
+    is_unsteady: Annotated[bool, "kldselect-unsteady", _flag] = False
+    classes: Annotated[Fingerprint | None, "kldselect-classes", _fingerprint] = None
+    is_spent: Annotated[bool, "kldselect-spent", _flag] = False
+
+
+@dataclass(frozen=True, eq=False)
+class Quota:
+    """What to draw of each class, and how much of each was trained before."""
+
+    counts: Annotated[Ints, _QUOTA, partial(_counts, MAX_QUOTA)]
+    offsets: Annotated[Ints, "kldselect-offsets", partial(_counts, _MAX_OFFSET)]
+    seed: Annotated[int, "kldselect-seed", _whole]
+    server_round: Annotated[int, "kldselect-round", _whole]
+    local_steps: Annotated[int | None, "kldselect-local-steps", _count] = None
+    # How often a private node may expect to train in this run, from now on.
+    turns: Annotated[int | None, "kldselect-turns", _count] = None
+
+    def __post_init__(self) -> None:
+        if (width := len(self.counts)) != len(self.offsets):
+            raise ValueError(f"{_QUOTA} has {width} classes, but its offsets {len(self.offsets)}")
+
+
+def encode(message: Query | Histogram | Quota) -> Fields:
+    encoded: Fields = {_VERSION: VERSION}
+    for field in fields(message):
+        if (value := getattr(message, field.name)) is not field.default:
+            value = value.tolist() if isinstance(value, np.ndarray) else value
+            encoded[get_args(field.type)[1]] = (
+                "-".join(value) if isinstance(value, tuple) else value
+            )
+    return encoded
+
+
+def decode(kind: type[_Wired], encoded: Mapping[str, object]) -> _Wired:
+    """Undo ``encode``, or raise ``ValueError`` with the cause."""
+    if type(version := encoded.get(_VERSION)) is not int or version != VERSION:
+        raise ValueError(
+            f"protocol version {brief(version)} is unknown, this side speaks version "
+            f"{VERSION}: install the same flwr-kldselect on the server and the nodes"
+        )
+    values = {}
+    for field in fields(kind):
+        _, key, read = get_args(field.type)
+        if key in encoded:
+            values[field.name] = read(key, encoded[key])
+        elif field.default is MISSING:
+            raise ValueError(f"the key {key} is missing")
+    return kind(**values)
+
+
+def as_scalars(encoded: Fields) -> dict[str, bool | bytes | float | int | str]:
+    """Return the fields in the form that the legacy API can carry."""
+    return {k: ",".join(map(str, v)) if isinstance(v, list) else v for k, v in encoded.items()}
+
+
+def is_ours(encoded: Mapping[str, object]) -> bool:
+    """Tell whether a config or a node's properties come from this plugin."""
+    return _VERSION in encoded or _QUOTA in encoded
+
+
+def own_limit(config: Mapping[str, object]) -> int | None:
+    return _count(OWN_LIMIT, config[OWN_LIMIT]) if OWN_LIMIT in config else None
+
+
+def decode_seconds(value: object) -> float | None:
+    """Return the time that a node reports, or None for anything that cannot be one."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return float(value) if _LEAST_SECONDS <= value <= _MOST_SECONDS else None
+    return None
+
+
+def decode_epsilon(work: Mapping[str, object]) -> float | None:
+    value = work.get(EPSILON_SPENT)
+    return value if isinstance(value, float) and 0 <= value < math.inf else None
+
+
 # The record and the name of each array in an update, in the order of its vector.
 Places = tuple[tuple[str, str], ...]
 
@@ -304,10 +223,10 @@ def encode_held(places: Sequence[tuple[str, str]], largest: float) -> dict[str, 
     return {"records": records, "names": names, "power": power}
 
 
-def decode_held(fields: Mapping[str, Any]) -> tuple[Places, float]:
+def decode_held(encoded: Mapping[str, Any]) -> tuple[Places, float]:
     """Return what ``encode_held`` was given, with a bound in place of the largest value."""
-    records, names = fields.get("records"), fields.get("names")
+    records, names = encoded.get("records"), encoded.get("names")
     if not (isinstance(records, list) and isinstance(names, list) and names):
         raise ValueError("it has not said which arrays it holds")
-    power = check_whole("its update's power of 16", fields.get("power"), _LEAST_POWER, _MOST_POWER)
+    power = check_whole("its update's power of 16", encoded.get("power"), _LEAST_POWER, _MOST_POWER)
     return tuple(zip(map(str, records), map(str, names), strict=True)), 16.0**power

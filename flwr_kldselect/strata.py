@@ -44,9 +44,7 @@ class RarestLabel:
 
     def __init__(self, order: Sequence[int | str], *, ignore: Collection[int | str] = ()) -> None:
         if isinstance(order, str | set | frozenset | dict) or not len(order):
-            raise refusal(
-                "order must be a list of labels, rarest first", f"order is {brief(order)}"
-            )
+            raise refusal("order must be a list of labels, rarest first", f"it is {brief(order)}")
         if isinstance(ignore, str | int):
             raise refusal("ignore must be a list of labels", f"ignore is {brief(ignore)}")
         self._order = [_plain(label) for label in order]
@@ -164,7 +162,10 @@ class Bins:
             numbers = numbers[:, 0]
         if numbers.ndim != 1:
             raise ValueError(f"expected one number per sample, got shape {numbers.shape}")
-        numbers = numbers.astype(np.float64)
+        try:
+            numbers = numbers.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise refusal("a value is not a number", str(error)) from None
         if len(lacking := np.flatnonzero(~np.isfinite(numbers))):
             detail = _is(lacking[0], numbers.item(lacking[0]))
             raise refusal("a value is not finite. Drop such samples", detail)

@@ -15,17 +15,13 @@ _USAGE_ERROR, _INTERRUPTED = 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    parser = argparse.ArgumentParser(
-        prog="kldselect",
-        description="Label-balanced client selection for Flower.",
-        allow_abbrev=False,
-    )
+    about = "Label-balanced client selection for Flower."
+    parser = argparse.ArgumentParser("kldselect", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("flwr-kldselect"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in (("plan", plan), ("run", run), ("report", report)):
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
+        job = module.__doc__
+        command = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
     parsed = parser.parse_args(arguments)

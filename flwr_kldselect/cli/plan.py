@@ -12,7 +12,7 @@ from flwr_kldselect.cli.plan_output import as_json, as_text
 from flwr_kldselect.cli.plan_study import study
 from flwr_kldselect.client.privacy import LEAST_EPSILON
 from flwr_kldselect.escape import for_terminal
-from flwr_kldselect.selection.options import DEFAULT_SELECTOR, LABEL_SELECTORS, SelectionOptions
+from flwr_kldselect.selection.options import LABEL_SELECTORS, SelectionOptions
 from flwr_kldselect.tables.counts.long import Columns, count_long
 from flwr_kldselect.tables.counts.tally import CountTable
 from flwr_kldselect.tables.counts.wide import read_counts
@@ -37,67 +37,32 @@ _OWN_NUMBERS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     add = parser.add_argument
-    add(
-        "files",
-        metavar="FILE",
-        type=Path,
-        nargs="+",
-        help="label counts or samples in CSV, JSON or Parquet, another tool's partition file, "
-        "or one long table for each site",
-    )
-    add(
-        "--selector",
-        choices=LABEL_SELECTORS,
-        default=DEFAULT_SELECTOR,
-        help="default: %(default)s",
-    )
+    files = "counts or samples in CSV, JSON or Parquet, a partition file, or a table for each site"
+    add("files", metavar="FILE", type=Path, nargs="+", help=files)
+    add("--selector", choices=LABEL_SELECTORS, default="balanced", help="default: %(default)s")
     for name, (kind, meaning) in {**_NUMERIC_OPTIONS, **_OWN_NUMBERS}.items():
-        add(
-            f"--{name.replace('_', '-')}",
-            type=kind,
-            default=getattr(SelectionOptions, name, None),
-            metavar="N",
-            help=f"{meaning} (default: %(default)s)",
-        )
+        default, text = getattr(SelectionOptions, name, None), f"{meaning} (default: %(default)s)"
+        add(f"--{name.replace('_', '-')}", type=kind, default=default, metavar="N", help=text)
     parser.set_defaults(rounds=200, show=2)
     add("--target", type=_parse_target, help="federation, uniform, or class weights such as 2,1,1")
     add("--oversampling", action="store_true", help="apply the paper's Algorithm 1")
     add("--json", action="store_true", help="print every round as JSON")
-    add(
-        "--plot",
-        nargs="?",
-        const=Path("plan.png"),
-        type=Path,
-        metavar="IMAGE",
-        help="draw it (default: plan.png)",
-    )
-
-    add = parser.add_argument_group(
-        "wide tables: a row per client, a column per class"
-    ).add_argument
+    add("--plot", nargs="?", const="plan.png", type=Path, metavar="IMAGE", help="draw it: plan.png")
+    add = parser.add_argument_group("wide tables: a row per client").add_argument
     add("--header", action=argparse.BooleanOptionalAction, help="the first row names the classes")
     add("--names", action=argparse.BooleanOptionalAction, help="the first column names the clients")
     add("--transpose", action="store_true", help="the file has a row per class")
 
-    add = parser.add_argument_group(
-        "long tables: a row per sample, or per client and label"
-    ).add_argument
+    add = parser.add_argument_group("long tables: a row per sample or per count").add_argument
     add("--client-column", metavar="TITLE", help="the clients' column (default: a file is one)")
     add("--label-column", metavar="TITLE", help="the column of labels")
     add("--count-column", metavar="TITLE", help="the column of counts (default: a row counts once)")
-    add(
-        "--no-count-column",
-        dest="count_column",
-        action="store_const",
-        const="",
-        help="a row counts once, though a column looks like counts",
-    )
+    once = "a row counts once, though a column looks like counts"
+    add("--no-count-column", dest="count_column", action="store_const", const="", help=once)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    """Run the command and return its exit status."""
     options = SelectionOptions(
         selector=arguments.selector,
         target=arguments.target,
@@ -132,12 +97,8 @@ def _read(arguments: argparse.Namespace) -> CountTable:
     first, *others = arguments.files
     client, label, count = arguments.client_column, arguments.label_column, arguments.count_column
     if (client, label, count) == (None, None, None) and not others:
-        return read_counts(
-            first,
-            has_header=arguments.header,
-            has_names=arguments.names,
-            transpose=arguments.transpose,
-        )
+        layout = {"has_header": arguments.header, "has_names": arguments.names}
+        return read_counts(first, **layout, transpose=arguments.transpose)
     if label is None or (client is None and not others):
         raise ValueError(
             "a long table needs both --client-column and --label-column. With one file for each "

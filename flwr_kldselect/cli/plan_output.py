@@ -9,8 +9,7 @@ from flwr_kldselect.cli.plan_verdict import cost_of_noise, flags, share, shown, 
 from flwr_kldselect.escape import for_terminal
 from flwr_kldselect.report.page import aligned
 from flwr_kldselect.selection.options import LABEL_SELECTORS
-from flwr_kldselect.selection.outlook import RoundOutline
-from flwr_kldselect.selection.plan import STOP_REASONS
+from flwr_kldselect.selection.plan import STOP_REASONS, Plan
 from flwr_kldselect.tables.counts.tally import CountTable
 
 _MAX_CLASS_COLUMNS = 20
@@ -27,7 +26,7 @@ def as_json(table: CountTable, study: Study) -> dict[str, object]:
         "target": study.options.aim,
         "classes": table.classes,
         "num_clients": len(table.clients),
-        "absent_classes": [table.classes[c] for c in chosen.absent_classes],
+        "absent_classes": [table.classes[c] for c in chosen.rounds[-1].absent_classes],
         "rounds": [
             {
                 "clients": [table.clients[client] for client in outline.clients],
@@ -55,8 +54,8 @@ def as_text(table: CountTable, study: Study, num_shown: int) -> list[str]:
         f"classes ({_some(table.classes)}), {table.counts.sum():,} samples.",
         *map(for_terminal, table.notes),
     ]
-    if chosen.absent_classes:
-        absent = _some([table.classes[c] for c in chosen.absent_classes])
+    if chosen.rounds[-1].absent_classes:
+        absent = _some([table.classes[c] for c in chosen.rounds[-1].absent_classes])
         lines.append(f"No client holds {absent}, so the target leaves that out.")
     lines.append(f"Every KL is measured against {_target(study.options.aim)}.")
     blocks = ["\n".join(lines)]
@@ -94,7 +93,7 @@ def _comparison(study: Study) -> str:
     return aligned(rows)
 
 
-def _round_text(table: CountTable, outline: RoundOutline) -> str:
+def _round_text(table: CountTable, outline: Plan) -> str:
     quotas = np.vstack([outline.quotas, outline.quotas.sum(axis=0)])
     names = [*(shown(table.clients[client]) for client in outline.clients), "(pooled)"]
     width = len(table.classes) if len(table.classes) <= _MAX_CLASS_COLUMNS else 0

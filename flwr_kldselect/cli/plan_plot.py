@@ -34,9 +34,7 @@ def draw_plan(table: CountTable, study: Study, path: Path) -> None:
         label = "random (FedAvg)" if name == FEDAVG else name
         rounds = np.arange(1, len(outlook.rounds) + 1)
         kld_axes.plot(rounds, [outline.kld for outline in outlook.rounds], ".", markersize=3)
-        reach_axes.plot(
-            rounds, 100 * np.array(outlook.reached), marker=".", markersize=2, label=label
-        )
+        reach_axes.plot(rounds, 100 * np.array(outlook.reached), ".-", markersize=2, label=label)
     kld_axes.axhline(study.options.kld_threshold, color="black", linestyle=":")
     kld_axes.set(title="KL of each round (dotted: the threshold)", xlabel="Round")
     reach_axes.set(title="Data reached (%)", xlabel="Round", ylim=(0, 103))

@@ -9,12 +9,7 @@ import numpy as np
 from flwr_kldselect.client.privacy import add_noise
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.selection.options import LABEL_SELECTORS, SelectionOptions
-from flwr_kldselect.selection.outlook import (
-    Outlook,
-    look_ahead,
-    look_at_fedavg,
-    look_through_noise,
-)
+from flwr_kldselect.selection.outlook import Outlook, look_ahead, plans_for
 
 Figures = dict[str, float]
 Changes = dict[str, Any]
@@ -37,8 +32,6 @@ _NOISE_DRAWS, _MAX_NOISY_CELLS = 5, 2_000_000
 
 @dataclass(frozen=True)
 class Advice:
-    """Options to change, and the figures of a run with them."""
-
     changes: Changes
     figures: Figures
 
@@ -51,7 +44,6 @@ class Noise:
     draws: list[Figures]
 
     def figures(self) -> Figures:
-        """Return the means over the draws."""
         return {key: float(np.mean([draw[key] for draw in self.draws])) for key in self.draws[0]}
 
 
@@ -86,10 +78,11 @@ def study(counts: Ints, options: SelectionOptions, rounds: int, epsilon: float |
     # One yardstick for all selectors.
     chosen, given, options = options.selector_name, options, replace(options, target=options.aim)
     too_slow = _SLOW_PEERS if cells * len(counts) > _MAX_PEER_WORK else ()
+    # Without the plugin, random clients train on all that they hold.
+    fedavg = SelectionOptions(selector="random", max_clients=options.max_clients, seed=options.seed)
+    others = {FEDAVG: plans_for(counts, fedavg)}
     outlooks = {
-        name: look_at_fedavg(counts, options, rounds)
-        if name == FEDAVG
-        else look_ahead(counts, replace(options, selector=name), rounds)
+        name: look_ahead(counts, replace(options, selector=name), rounds, given=others.get(name))
         for name in LABEL_SELECTORS
         if name == chosen or name not in too_slow
     }
@@ -119,7 +112,9 @@ def _noise(counts: Ints, options: SelectionOptions, rounds: int, epsilon: float)
     for _ in range(min(_NOISE_DRAWS, _MAX_NOISY_CELLS // counts.size)):
         told = add_noise(counts.ravel(), epsilon).reshape(counts.shape)
         try:
-            draws.append(look_through_noise(counts, told, options, rounds).figures())
+            draws.append(
+                look_ahead(counts, options, rounds, given=plans_for(told, options)).figures()
+            )
         except ValueError as error:
             raise ValueError(f"with the noise of --epsilon {epsilon:g}, {error}") from None
     return Noise(epsilon, draws)

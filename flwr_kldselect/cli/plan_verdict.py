@@ -52,7 +52,6 @@ def cost_of_noise(study: Study, noise: Noise) -> str:
 
 
 def flags(advice: Advice) -> str:
-    """Return the advice as it is typed."""
     return " ".join(f"--{key.replace('_', '-')} {value}" for key, value in advice.changes.items())
 
 

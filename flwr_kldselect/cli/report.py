@@ -13,26 +13,14 @@ from flwr_kldselect.sim.experiment import Experiment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     add = parser.add_argument
     add("paths", metavar="PATH", type=Path, nargs="+", help="logs, or the --out of kldselect run")
-    add(
-        "--out",
-        metavar="DIR",
-        type=Path,
-        help="where the report goes (default: NAME-report beside the first log, or the folder)",
-    )
+    add("--out", metavar="DIR", type=Path, help="default: the folder, or NAME-report beside a log")
     add("--no-plots", action="store_true", help="write only the tables")
-    add(
-        "--accuracy",
-        metavar="PERCENT",
-        type=float,
-        help="for a folder, give the time to this accuracy (default: to FedAvg's)",
-    )
+    add("--accuracy", metavar="PERCENT", type=float, help="give a sweep's times to this accuracy")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    """Run the command and return its exit status."""
     if not arguments.no_plots:
         require("kldselect report without --no-plots", "matplotlib", extra="plots")
     for path in arguments.paths:
@@ -42,12 +30,6 @@ def execute(arguments: argparse.Namespace) -> int:
             raise ValueError(f"{path} is a folder. Give one folder alone, or only files")
     (_report_on_sweep if arguments.paths[0].is_dir() else _report_on_logs)(arguments)
     return 0
-
-
-def print_tables(records: list[Path]) -> None:
-    """Print each split's tables."""
-    if sweep := read_results(records, Experiment().identity()):
-        print(f"\n{sweep_report(sweep, with_plots=False)}")
 
 
 def _report_on_sweep(arguments: argparse.Namespace) -> None:

@@ -7,38 +7,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from flwr_kldselect.checks import check_choice, check_whole
-from flwr_kldselect.cli.extras import SIM_MODULES, require
-from flwr_kldselect.cli.report import print_tables
+from flwr_kldselect.cli.extras import require
+from flwr_kldselect.report.sweep import read_results
+from flwr_kldselect.report.sweep_report import sweep_report
+from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.sweep.config import Run, find_config, parse_override, read_sweep
+
+_MODULES = ("torch", "torchvision", "flwr_datasets", "matplotlib", "sklearn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     add = parser.add_argument
-    add(
-        "config",
-        metavar="CONFIG",
-        help="a TOML file, or a shipped config's name, such as demo or cifar10. "
-        "A config that names parts as module:object runs their code",
-    )
+    config = "a TOML file, or a shipped one such as demo. Parts named as module:object are run"
+    add("config", metavar="CONFIG", help=config)
     add("--data", metavar="PATH", type=Path, help="read the data from this folder or table")
     add("--sites", metavar="FILE", type=Path, nargs="+", help="read one table for each client")
     add("--out", metavar="DIR", type=Path, help="where the records go (default: runs/CONFIG)")
     add("--engine", choices=("local", "flower"), default="local", help="default: local")
-    add(
-        "--set",
-        metavar="KEY=VALUE",
-        action="append",
-        default=[],
-        help="override a setting, or seeds",
-    )
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="a setting, or seeds")
     add("--split", metavar="NAME", action="append", help="run only these splits")
     add("--method", metavar="NAME", action="append", help="run only these methods")
     add("--jobs", metavar="N", type=int, help="runs at a time (default: one a core; 1 on flower)")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    """Run the command and return its exit status."""
     path = find_config(arguments.config)
     overrides = dict(map(parse_override, arguments.set))
     if arguments.data or arguments.sites:
@@ -46,15 +38,11 @@ def execute(arguments: argparse.Namespace) -> int:
         overrides["site-files"] = [str(site.absolute()) for site in arguments.sites or ()]
     if arguments.jobs is not None:
         check_whole("--jobs", arguments.jobs, 1)
-    every_run = runs = read_sweep(path, overrides)
+    config = read_sweep(path, overrides)
     for axis in ("split", "method"):
-        if names := getattr(arguments, axis):
-            for name in names:
-                check_choice(axis, name, dict.fromkeys(getattr(run, axis) for run in every_run))
-            runs = [run for run in runs if getattr(run, axis) in names]
-    if not runs:
-        raise ValueError("none of these methods runs on these splits")
-    require("kldselect run", *SIM_MODULES, *(["ray"] if arguments.engine == "flower" else []))
+        for name in getattr(arguments, axis) or ():
+            check_choice(axis, name, dict.fromkeys(getattr(run, axis) for run in config))
+    require("kldselect run", *_MODULES, *(["ray"] if arguments.engine == "flower" else []))
 
     from rich.console import Console
 
@@ -64,13 +52,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
     logging.getLogger("flwr").setLevel(logging.ERROR)
     out = arguments.out or Path("runs") / path.stem
-    every_run, runs = (
-        [replace(run, experiment=with_clients_counted(run.experiment)) for run in some]
-        for some in (every_run, runs)
-    )
-    kept = stored_targets(every_run, out)
-    every_run, runs = ([_aimed(run, kept.get(run)) for run in some] for some in (every_run, runs))
-    check_folder(every_run, out)
+    config = [replace(run, experiment=with_clients_counted(run.experiment)) for run in config]
+    kept = stored_targets(config, out)
+    config = [_aimed(run, kept.get(run)) for run in config]
+    runs = [run for run in config if run.split in (arguments.split or [run.split])]
+    if not (runs := [run for run in runs if run.method in (arguments.method or [run.method])]):
+        raise ValueError("none of these methods runs on these splits")
+    check_folder(config, out)
     for target in sorted(set(kept.values())):
         print(
             f'kldselect: going on with target = "{target}", which this folder was made with. '
@@ -80,7 +68,8 @@ def execute(arguments: argparse.Namespace) -> int:
     console = Console(stderr=True, soft_wrap=True)
     failed = run_sweep(runs, out, arguments.engine, arguments.jobs, console)
     finished = [run.path(out) for run in runs if run not in failed]
-    print_tables(finished)
+    if sweep := read_results(finished, Experiment().identity()):
+        print(f"\n{sweep_report(sweep, with_plots=False)}")
     if failed:
         print(f"kldselect: {len(failed)} of {len(runs)} runs failed", file=sys.stderr)
     return 1 if failed else 0

@@ -16,7 +16,6 @@ Classes = Sequence[Hashable] | Mapping[Any, Any]
 
 
 def check_classes(classes: Classes) -> dict[Hashable, int]:
-    """Return each class name's number."""
     # A set has no order, so two nodes could number the classes differently.
     if isinstance(classes, str | set | frozenset) or not (
         isinstance(classes, Sized) and 0 < len(classes) <= MAX_CLASSES

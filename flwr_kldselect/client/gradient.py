@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_whole
-from flwr_kldselect.client.sampler import configs_in
+from flwr_kldselect.client.messages import configs_in, model_in
 from flwr_kldselect.client.turn import NEEDS_THE_TWO_CALLS, current_turn
 from flwr_kldselect.protocol import MisuseError
 
@@ -47,7 +47,6 @@ def reply_with(
     metrics: Mapping[str, float],
     others: Mapping[str, Mapping[str, NDArray[Any]]],
 ) -> Message:
-    """Return a reply to ``OneStep``, with those of the other records that have arrays."""
     weight_key, model = _weight_key(message), model_in(message)
     if not isinstance(gradients, Mapping):
         if len(gradients) != len(model):
@@ -83,14 +82,9 @@ def sent_model(message: Message) -> ArrayRecord:
     return model_in(message)
 
 
-def model_in(message: Message) -> ArrayRecord:
-    """Return the arrays in a train message, whatever their record is called."""
-    return next(iter(message.content.array_records.values()))
-
-
 def _weight_key(message: Message) -> str:
     if not isinstance(message, Message):
-        raise TypeError(f"expected the train Message of Flower's Message API, got {brief(message)}")
+        raise TypeError(f"expected a Message of the Message API, got a {type(message).__name__}")
     for config in configs_in(message):
         if protocol.GRADIENT in config:
             return str(config[protocol.GRADIENT])

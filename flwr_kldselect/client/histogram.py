@@ -9,9 +9,9 @@ from flwr.app import ConfigRecord, Context
 
 from flwr_kldselect.client.classes import Classes, fingerprint
 from flwr_kldselect.client.labels import Labels, as_class_numbers
-from flwr_kldselect.client.node_config import ID, NodeSettings
+from flwr_kldselect.client.node_config import NodeSettings
 from flwr_kldselect.log import logger
-from flwr_kldselect.protocol import MAX_CLASSES, RECORD, Histogram
+from flwr_kldselect.protocol import ID, MAX_CLASSES, RECORD, Histogram
 from flwr_kldselect.selection.counts import Ints
 
 # In the node's own state: a digest of the last labels that two calls agreed on.

@@ -14,7 +14,7 @@ from flwr.clientapp import ClientApp
 from flwr_kldselect.callers import LOCAL_DP
 
 Handler = Callable[[Message, Context], Message]
-Mod = Callable[[Message, Context, Handler], Message]
+Mod = Callable[..., Message]
 
 
 def add_query(app: ClientApp, action: str, handler: Handler) -> None:
@@ -28,18 +28,15 @@ def add_query(app: ClientApp, action: str, handler: Handler) -> None:
 
 
 def has_local_dp(app: ClientApp) -> bool:
-    """Tell whether the app, or one of its handlers, has Flower's ``LocalDpMod``."""
-    seen: set[int] = set()
-    return any(
-        _holds_local_dp(code, seen) for code in (*app._mods, *app._registered_funcs.values())
-    )
+    parts, seen = (*app._mods, *app._registered_funcs.values()), set[int]()
+    return any(_holds_local_dp(code, seen) for code in parts)
 
 
 def add_mods(app: ClientApp, first: Mod, last: Mod) -> None:
     """Put two mods around the app's handlers, those registered so far and those to come."""
     for name, handler in app._registered_funcs.items():
-        inner = functools.partial(_call_through, last, handler)
-        app._registered_funcs[name] = functools.partial(_call_through, first, inner)
+        inner = functools.partial(last, call_next=handler)
+        app._registered_funcs[name] = functools.partial(first, call_next=inner)
     app._mods = [first, *app._mods, last]
 
 
@@ -63,7 +60,3 @@ def _holds_local_dp(code: object, seen: set[int]) -> bool:
     kinds = (code if isinstance(code, type) else type(code)).__mro__
     is_one = any(LOCAL_DP.match(str(kind.__module__)) for kind in kinds)
     return is_one or any(_holds_local_dp(part, seen) for part in parts)
-
-
-def _call_through(mod: Mod, handler: Handler, message: Message, context: Context) -> Message:
-    return mod(message, context, handler)

@@ -74,10 +74,8 @@ def _indexable(dataset: Any) -> Any:
     if isinstance(dataset, Mapping) or not (
         isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     ):
-        raise ValueError(
-            "check_labels needs a data set with a length, indexed by position, got a "
-            f"{type(dataset).__name__}"
-        )
+        wanted = "a data set with a length, indexed by position"
+        raise ValueError(f"check_labels needs {wanted}, got a {type(dataset).__name__}")
     return dataset
 
 
@@ -100,12 +98,9 @@ def _label_of(sample: Any, key: Key | None) -> object:
             label = sample[key]
         except (LookupError, TypeError):
             raise ValueError(f"a sample has no {key!r}. {_PASS_A_KEY}") from None
-    values = as_array(label)
-    if values.size != 1:
-        raise ValueError(
-            f"a sample's label has shape {values.shape}. Pass as key= a function that returns "
-            "a sample's class or stratum"
-        )
+    if (values := as_array(label)).size != 1:
+        remedy = "Pass as key= a function that returns a sample's class or stratum"
+        raise ValueError(f"a sample's label has shape {values.shape}. {remedy}")
     return values.item()
 
 
@@ -117,6 +112,4 @@ def _usual_key(sample: Any) -> int | str:
         raise ValueError(f"a sample has the keys {brief(names, 200)}. {_PASS_A_KEY}")
     if isinstance(sample, tuple | list) and len(sample) == 2:
         return 1
-    raise ValueError(
-        f"a sample is no pair and no dict, but a {type(sample).__name__}. {_PASS_A_KEY}"
-    )
+    raise ValueError(f"a sample is a {type(sample).__name__}, no pair and no dict. {_PASS_A_KEY}")

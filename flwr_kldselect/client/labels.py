@@ -20,20 +20,14 @@ _BINS = "For regression, use flwr_kldselect.strata.Bins"
 
 
 def as_class_numbers(
-    labels: Labels,
-    classes: Classes | None = None,
-    num_classes: int | None = None,
+    labels: Labels, classes: Classes | None = None, width: int | None = None
 ) -> Ints:
     """Return one class number per sample, or raise an error that says what to pass."""
     values = _as_vector(labels)
     numbers = _as_whole(values) if classes is None else _look_up(values, classes)
-    if num_classes is not None:
-        _refuse(
-            numbers,
-            numbers >= num_classes,
-            f"beyond the {num_classes} classes, which are 0 to {num_classes - 1}. Drop such "
-            "samples, or raise the number of classes",
-        )
+    if width is not None:
+        beyond = f"beyond the {width} classes, which are 0 to {width - 1}"
+        _refuse(numbers, numbers >= width, f"{beyond}. Drop such samples, or raise that number")
     return numbers
 
 
@@ -67,27 +61,17 @@ def _as_vector(labels: Labels) -> NDArray[Any]:
 
 
 def _as_whole(values: NDArray[Any]) -> Ints:
+    or_names = f"{_WHAT_TO_PASS}, or give the list of labels in use as classes=[...]"
     if values.dtype.kind not in "biuf":
         is_number = np.array([isinstance(v, int | float) for v in values.tolist()], dtype=bool)
-        _refuse(
-            values,
-            ~is_number,
-            f"which is not a number. {_WHAT_TO_PASS}, or give the list of class "
-            "names as classes=[...]",
-        )
+        _refuse(values, ~is_number, f"which is not a number. {or_names}")
     numbers = values
     if values.dtype.kind not in "iu":
-        numbers = values.astype(np.float64)
-        _refuse(
-            values, numbers != np.floor(numbers), f"which is not whole. {_WHAT_TO_PASS}. {_BINS}"
-        )
+        is_whole = (numbers := values.astype(np.float64)) == np.floor(numbers)
+        _refuse(values, ~is_whole, f"which is not whole. {_WHAT_TO_PASS}. {_BINS}")
     _refuse(values, numbers < 0, f"which is negative. {_WHAT_TO_PASS}, and drop unlabelled samples")
-    _refuse(
-        values,
-        numbers >= MAX_CLASSES,
-        f"above the limit of {MAX_CLASSES:,} classes. {_WHAT_TO_PASS}, or give the "
-        f"list of labels in use as classes=[...]. {_BINS}",
-    )
+    too_high = f"above the limit of {MAX_CLASSES:,} classes. {or_names}. {_BINS}"
+    _refuse(values, numbers >= MAX_CLASSES, too_high)
     return numbers.astype(np.int64)
 
 
@@ -95,7 +79,7 @@ def _look_up(values: NDArray[Any], classes: Classes) -> Ints:
     by_name = check_classes(classes)
     has_text_names = all(isinstance(name, str) for name in by_name)
     if has_text_names and values.dtype.kind in "biuf":  # already numbered
-        return as_class_numbers(values, num_classes=max(by_name.values()) + 1)
+        return as_class_numbers(values, width=max(by_name.values()) + 1)
     numbers = np.array([by_name.get(value, -1) for value in values.tolist()], dtype=np.int64)
     _refuse(values, numbers < 0, "which is not among classes=[...]")
     return numbers

@@ -77,7 +77,6 @@ class Ledger:
         return self.privacy.most_spent + max(0.0, training)
 
     def is_spent(self) -> bool:
-        """Tell whether no further step can be had."""
         return not self._left(self._read())
 
     def book(self, rate: float, turns: int) -> float:
@@ -85,7 +84,6 @@ class Ledger:
 
         The noise is such that what is left lasts for so many steps, this one included.
         """
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         with locked(self.path):
             book = self._read()
             if not (left := self._left(book)):

@@ -13,8 +13,8 @@ from flwr_kldselect.client.ledger import LEDGER_KEYS, TRAIN_EPSILON, Ledger
 from flwr_kldselect.client.opacus import PUBLIC_LABELS, labels_are_public
 from flwr_kldselect.client.privacy import PRIVACY_KEYS, Privacy
 from flwr_kldselect.client.turn import Turn, current_turn
+from flwr_kldselect.protocol import ID
 
-ID = "kldselect-id"
 SEND_TIME = "kldselect-send-time"
 _KEYS = (ID, protocol.OWN_LIMIT, SEND_TIME, PUBLIC_LABELS, *PRIVACY_KEYS, *LEDGER_KEYS)
 
@@ -31,7 +31,6 @@ class NodeSettings:
 
     @classmethod
     def from_node_config(cls, config: Mapping[str, object]) -> Self:
-        """Return the settings, or refuse a bad one."""
         # A mistyped setting must never mean "send the exact counts" or "no limit".
         for key in config:
             if re.sub(r"[\W_]", "", key.lower()).startswith("kldselect"):

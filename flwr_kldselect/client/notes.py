@@ -1,12 +1,12 @@
 """What a sampler leaves in the node's copy of the train config, for ``label_source`` to send."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from flwr.app import ConfigRecord
 
 from flwr_kldselect import protocol
+from flwr_kldselect.client.messages import Instructions, quota_config
 from flwr_kldselect.log import logger
 from flwr_kldselect.selection.counts import Ints
 
@@ -16,7 +16,8 @@ _DRAWN, _DOUBTED = "kldselect-drawn", "kldselect-doubted"
 class Notes:
     """The notes in a config that holds a quota. Only a ``ConfigRecord`` gets back to the mod."""
 
-    def __init__(self, config: Mapping[str, object] | None) -> None:
+    def __init__(self, message: Instructions) -> None:
+        config = quota_config(message)
         self._fields: Any = config if isinstance(config, ConfigRecord) else {}
         self._is_unheard = config is not None and self._fields is not config
 
@@ -26,7 +27,6 @@ class Notes:
         return vars(self)
 
     def add_steps(self, steps: int) -> None:
-        """Count batches that were handed out."""
         self._fields[protocol.STEPS_TAKEN] = self._fields.get(protocol.STEPS_TAKEN, 0) + steps
 
     def steps(self, wanted: int | None) -> int | None:
@@ -41,12 +41,10 @@ class Notes:
             self.doubt_labels()
 
     def doubt_labels(self) -> None:
-        """Note that the labels may not be those of the data."""
         self._fields[_DOUBTED] = True
         if self._is_unheard:
             logger.warning("KLDSelect: this node %s", protocol.UNSTEADY)
 
     @property
     def has_doubt(self) -> bool:
-        """Tell whether anything speaks against the labels that the node trained by."""
         return _DOUBTED in self._fields

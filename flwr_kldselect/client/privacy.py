@@ -26,8 +26,6 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Privacy:
-    """A node's privacy settings."""
-
     epsilon: float
     num_classes: int
     noise_file: Path
@@ -82,11 +80,7 @@ class Privacy:
         if not is_whole:
             problem = "is damaged"
         elif settings != (_FORMAT, self.epsilon, self.num_classes):
-            problem = (
-                "has format {}, epsilon {} and {} classes, which is not what is set now".format(
-                    *settings
-                )
-            )
+            problem = "has format {}, epsilon {} and {} classes, unlike this node".format(*settings)
         else:
             return releases
         raise ValueError(

@@ -1,11 +1,11 @@
 """A node's side of arrays in fewer bits. The app and its mods see plain ones."""
 
-from flwr.app import ArrayRecord, Context, Message
+from flwr.app import Context, Message
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import check
 from flwr_kldselect.client.hooks import Handler
-from flwr_kldselect.client.sampler import quota_config
+from flwr_kldselect.client.messages import quota_config
 from flwr_kldselect.rounding import Bits, restore, rounded
 
 
@@ -13,11 +13,12 @@ def rounding_mod(message: Message, context: Context, call_next: Handler) -> Mess
     """Restore the weights, and round the gradient as the server asks."""
     if protocol.BITS not in (config := quota_config(message) or {}):
         return call_next(message, context)
-    bits, quota = check(protocol.BITS, config[protocol.BITS], Bits), protocol.decode_quota(config)
+    bits, quota = (
+        check(protocol.BITS, config[protocol.BITS], Bits),
+        protocol.decode(protocol.Quota, config),
+    )
     restore(message)
     reply = call_next(message, context)
-    if reply.has_content() and isinstance(
-        exact := reply.content.get(protocol.GRADIENT), ArrayRecord
-    ):
+    if reply.has_content() and (exact := reply.content.array_records.get(protocol.GRADIENT)):
         reply.content[protocol.GRADIENT] = rounded(exact, bits, [quota.seed, quota.server_round])
     return reply

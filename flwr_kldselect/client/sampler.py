@@ -4,19 +4,17 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
 
 from flwr_kldselect import protocol
 from flwr_kldselect.callers import keras_is_peeking, opacus_is_asking
-from flwr_kldselect.checks import brief, check_whole
+from flwr_kldselect.checks import check_whole
 from flwr_kldselect.client.classes import Classes
 from flwr_kldselect.client.labels import Labels, as_class_numbers
-from flwr_kldselect.client.limit import within_limit
+from flwr_kldselect.client.messages import Instructions, configs_in, quota_config
 from flwr_kldselect.client.notes import Notes
 from flwr_kldselect.selection.counts import Ints, widen
 from flwr_kldselect.selection.quota_math import drawn_counts
 
-Instructions = Message | Mapping[str, object]
 _INDICES_AT_ONCE = 4096
 
 
@@ -53,15 +51,11 @@ class QuotaSampler:
     """
 
     def __init__(
-        self,
-        message: Instructions,
-        labels: Labels,
-        *,
-        classes: Classes | None = None,
+        self, message: Instructions, labels: Labels, *, classes: Classes | None = None
     ) -> None:
         numbers = as_class_numbers(labels, classes)
-        fields, self._notes = quota_config(message), notes_of(message)
-        quota = None if fields is None else protocol.decode_quota(fields)
+        fields, self._notes = quota_config(message), Notes(message)
+        quota = None if fields is None else protocol.decode(protocol.Quota, fields)
         if quota is None:
             self.drawn = np.arange(len(numbers))
             self._seed = [0, _server_round(message)]
@@ -72,7 +66,7 @@ class QuotaSampler:
             self._seed = [quota.seed, quota.server_round]
         for config in configs_in(message):
             rng = np.random.default_rng([2, *self._seed])
-            self.drawn = within_limit(self.drawn, numbers, config, rng)
+            self.drawn = _within_limit(self.drawn, numbers, config, rng)
         self.local_steps = None if quota is None else quota.local_steps
         self._is_all_data = quota is None and len(self.drawn) == len(numbers)
         self._epoch = 0
@@ -135,16 +129,6 @@ class QuotaSampler:
         return np.random.default_rng([1, *self._seed, epoch]).permutation(self.drawn)
 
 
-def quota_config(message: Instructions) -> Mapping[str, object] | None:
-    """Return the config that holds a message's quota, if there is one."""
-    return next(filter(protocol.has_quota, configs_in(message)), None)
-
-
-def notes_of(message: Instructions) -> Notes:
-    """Return the notes that go with a message's quota."""
-    return Notes(quota_config(message))
-
-
 def restricts(message: Instructions, labels: Labels) -> bool:
     """Tell whether a message has a quota, or a limit of the node's that these labels exceed."""
     limits = filter(None, map(protocol.own_limit, configs_in(message)))
@@ -155,16 +139,6 @@ def counts_to_draw(quota: protocol.Quota, held: Ints) -> Ints:
     """Return the samples of each class that a node with this histogram draws."""
     width = max(len(held), len(quota.counts))
     return drawn_counts(widen(quota.counts, width), widen(held, width))
-
-
-def configs_in(message: object) -> list[Mapping[str, object]]:
-    """Return the config records of a message, or the config that stands for one."""
-    content = message.content if isinstance(message, Message) else message
-    if isinstance(content, RecordDict):  # its config_records are slow to build
-        return [record for record in content.values() if isinstance(record, ConfigRecord)]
-    if isinstance(content, Mapping):
-        return [content]
-    raise TypeError(f"expected the train Message or its config, got {brief(message)}")
 
 
 def _server_round(message: Instructions) -> int:
@@ -189,3 +163,18 @@ def _draw(quota: protocol.Quota, numbers: Ints, held: Ints) -> Ints:
         ahead = np.roll(walk, -(offsets[label] % len(walk)))[: counts[label]]
         parts.append(np.resize(ahead, counts[label]))  # which repeats what is too short
     return np.concatenate(parts)
+
+
+def _within_limit(
+    drawn: Ints, numbers: Ints, config: Mapping[str, object], rng: np.random.Generator
+) -> Ints:
+    """Return as many of the drawn samples as the limit allows, in the same class shares."""
+    limit = protocol.own_limit(config)
+    if limit is None or len(drawn) <= limit:
+        return drawn
+    # At random: the server books the whole quota, so the first few could be the same each round.
+    mixed = rng.permutation(drawn)
+    by_class = mixed[np.argsort(numbers[mixed], kind="stable")]
+    places = (np.arange(limit) * len(drawn) + rng.integers(len(drawn))) // limit
+    kept: Ints = by_class[places]
+    return kept

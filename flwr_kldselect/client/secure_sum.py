@@ -8,15 +8,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from flwr.client import Client, NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
-from flwr.common import NDArrays, Scalar
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from numpy.typing import NDArray
 
 from flwr_kldselect import protocol, secagg
 from flwr_kldselect.checks import brief
-from flwr_kldselect.client.gradient import model_in
 from flwr_kldselect.client.hooks import Handler
-from flwr_kldselect.client.limit import amend_config
+from flwr_kldselect.client.messages import amend_config, model_in
 from flwr_kldselect.npy import views
 from flwr_kldselect.protocol import SECURE_SUM, MisuseError
 
@@ -86,9 +84,7 @@ class _Holder(NumPyClient):
     def __init__(self, context: Context) -> None:
         self._state = context.state
 
-    def fit(
-        self, parameters: NDArrays, config: dict[str, Scalar]
-    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+    def fit(self, parameters: object, config: Any) -> Any:
         # Only once: two sums with one node less would give that node's update away.
         [vector] = self._state.array_records.pop(SECURE_SUM).to_numpy_ndarrays()
         return [vector * float(config[SECURE_SUM])], 1, {}

@@ -15,11 +15,11 @@ from flwr_kldselect.client.classes import Classes, check_classes
 from flwr_kldselect.client.histogram import node_histogram
 from flwr_kldselect.client.hooks import Handler, add_mods, add_query, has_local_dp
 from flwr_kldselect.client.labels import Labels, as_class_numbers
-from flwr_kldselect.client.limit import amend_config
+from flwr_kldselect.client.messages import amend_config, quota_config
 from flwr_kldselect.client.node_config import NodeSettings
 from flwr_kldselect.client.notes import Notes
 from flwr_kldselect.client.rounding import rounding_mod
-from flwr_kldselect.client.sampler import counts_to_draw, quota_config
+from flwr_kldselect.client.sampler import counts_to_draw
 from flwr_kldselect.client.secure_sum import is_a_stage
 from flwr_kldselect.client.turn import Turn
 from flwr_kldselect.log import logger
@@ -88,8 +88,8 @@ class _Responder:
     classes: Classes | None
 
     def answer(self, message: Message, context: Context) -> Message:
-        query = message.content.get(protocol.RECORD)
-        num_classes = protocol.decode_query(query if isinstance(query, ConfigRecord) else {})
+        query = message.content.config_records.get(protocol.RECORD, ConfigRecord())
+        num_classes = protocol.decode(protocol.Query, query).num_classes
         content = RecordDict({protocol.RECORD: _record(self._histogram(context, num_classes))})
         return Message(content, reply_to=message)
 
@@ -103,16 +103,15 @@ class _Responder:
         if settings.max_samples is not None:
             for name in list(message.content.config_records) or [protocol.RECORD]:
                 amend_config(message, name, {protocol.OWN_LIMIT: settings.max_samples})
-        config = quota_config(message) or {}
-        quota, turn = protocol.decode_quota(config) if config else None, None
+        if protocol.SECURE_SUM in (config := quota_config(message) or {}):
+            raise protocol.MisuseError(protocol.NEEDS_THE_MOD)
+        quota, turn = protocol.decode(protocol.Quota, config) if config else None, None
         if settings.ledger:
             turn = Turn(settings.ledger, quota, self._histogram(context, None))
         with settings.in_force(turn):
             reply = call_next(message, context)
         if quota is None or not reply.has_content():
             return reply
-        if protocol.SECURE_SUM in config:
-            raise protocol.MisuseError(protocol.NEEDS_THE_MOD)
         notes, work = Notes(config), ConfigRecord()
         if settings.privacy is None:
             histogram = self._histogram(context, None)
@@ -139,4 +138,4 @@ class _Responder:
 
 
 def _record(histogram: protocol.Histogram) -> ConfigRecord:
-    return ConfigRecord({**protocol.encode_histogram(histogram)})
+    return ConfigRecord({**protocol.encode(histogram)})

@@ -1,11 +1,14 @@
 """Grids that stand in front of another."""
 
 import time
-from collections.abc import Iterable, Sized
+from collections import Counter
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 from flwr.app import Array, Message
 from flwr.serverapp import Grid
+
+from flwr_kldselect.server.exchange import NodeId
 
 # A strategy that is still asking for nodes after so many seconds is waiting for more.
 _WAITING_TIME = 5.0
@@ -13,7 +16,7 @@ _WAITING_LOOKS = 4
 
 
 class GridProxy(Grid):
-    """Passes every call through to the real grid."""
+    """Passes every call through to the real grid, and all messages through ``_see``."""
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
@@ -38,42 +41,34 @@ class GridProxy(Grid):
         return self._grid.get_nodes()
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return self._grid.push_messages(messages)
+        return self._grid.push_messages(self._see(list(messages), is_up=False))
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._grid.pull_messages(message_ids)
+        return self._see(list(self._grid.pull_messages(message_ids)), is_up=True)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return self._grid.send_and_receive(messages, timeout=timeout)
+        sent = self._see(list(messages), is_up=False)
+        return self._see(list(self._grid.send_and_receive(sent, timeout=timeout)), is_up=True)
+
+    def _see(self, messages: list[Message], is_up: bool) -> list[Message]:
+        return messages
 
 
 class Meter(GridProxy):
     """Counts what the messages and their replies hold."""
 
-    _down = _up = 0
+    def __init__(self, grid: Grid) -> None:
+        super().__init__(grid)
+        self._bytes = Counter[str]()
 
     def take_bytes(self) -> dict[str, int]:
-        """Return the counts since the last call."""
-        counts, self._down, self._up = {"bytes_down": self._down, "bytes_up": self._up}, 0, 0
-        return counts
+        return {way: self._bytes.pop(way, 0) for way in ("bytes_down", "bytes_up")}
 
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        self._down += sum(map(bytes_in, messages := list(messages)))
-        return super().push_messages(messages)
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        self._up += sum(map(bytes_in, replies := list(super().pull_messages(message_ids))))
-        return replies
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        self._down += sum(map(bytes_in, messages := list(messages)))
-        replies = list(super().send_and_receive(messages, timeout=timeout))
-        self._up += sum(map(bytes_in, replies))
-        return replies
+    def _see(self, messages: list[Message], is_up: bool) -> list[Message]:
+        self._bytes["bytes_up" if is_up else "bytes_down"] += sum(map(bytes_in, messages))
+        return messages
 
 
 def bytes_in(message: Message) -> int:
@@ -95,8 +90,7 @@ class GridView(GridProxy):
     def __init__(self, grid: Grid, node_ids: Iterable[int | str]) -> None:
         super().__init__(grid)
         self._node_ids = list(map(int, node_ids))
-        self._made_at = time.monotonic()
-        self._looks = 0
+        self._made_at, self._looks = time.monotonic(), 0
 
     def get_node_ids(self) -> Iterable[int]:
         self._looks += 1
@@ -111,3 +105,12 @@ class GridView(GridProxy):
     def get_nodes(self) -> Iterable[Any]:
         listed = set(self.get_node_ids())
         return [node for node in super().get_nodes() if node.node_id in listed]
+
+
+def pushed(grid: Grid, messages: Sequence[Message]) -> dict[str, NodeId]:
+    """Send messages, and return the nodes by the ids of those that the grid has taken."""
+    ids = list(grid.push_messages(messages))
+    if len(ids) != len(messages):  # the simulation engine leaves refused messages out of its list
+        accepted = set(ids)
+        ids = [m.metadata.message_id * (m.metadata.message_id in accepted) for m in messages]
+    return {key: m.metadata.dst_node_id for key, m in zip(ids, messages, strict=True) if key}

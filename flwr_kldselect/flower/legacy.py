@@ -6,15 +6,8 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from flwr.common import (
-    EvaluateIns,
-    EvaluateRes,
-    FitIns,
-    FitRes,
-    Parameters,
-    Scalar,
-    ndarray_to_bytes,
-)
+from flwr.app import Array
+from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
 from flwr.server.client_manager import ClientManager, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg, Strategy
@@ -64,10 +57,8 @@ class KLDSelect(Strategy):
     @initialised_with(_Arguments)
     def __init__(self, given: _Arguments) -> None:
         if not isinstance(given.strategy, Strategy | None):
-            raise TypeError(
-                "strategy must be an instance from flwr.server.strategy, got "
-                f"{brief(given.strategy)}"
-            )
+            found = brief(given.strategy)
+            raise TypeError(f"strategy must be an instance from flwr.server.strategy, got {found}")
         self.strategy: Strategy = FedAvg() if given.strategy is None else given.strategy
         self._channel = ProxyChannel()
         self._round = Round(self._wrapped.reconciled(given), self._channel)
@@ -77,7 +68,6 @@ class KLDSelect(Strategy):
         self._initial_metrics: _Metrics = {}
 
     def __repr__(self) -> str:
-        """Return the main settings."""
         return f"KLDSelect({self.strategy!r}, {self._round.options})"
 
     @property
@@ -90,11 +80,9 @@ class KLDSelect(Strategy):
         return self._round.roster.logit_offsets(target)
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
-        """Pass through to the wrapped strategy."""
         return self.strategy.initialize_parameters(client_manager)
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, _Metrics] | None:
-        """Pass through to the wrapped strategy."""
         result = self.strategy.evaluate(server_round, parameters)
         if result is not None and server_round == 0:
             self._initial_metrics = _with_loss(*result)
@@ -122,7 +110,7 @@ class KLDSelect(Strategy):
         by_cid, instructions = {proxy.cid: ins for proxy, ins in drafts}, []
         for proxy, quota in zip(proxies, quotas.values(), strict=True):
             ins = by_cid.get(proxy.cid, drafts[0][1])
-            config = {**ins.config, **protocol.as_scalars(protocol.encode_quota(quota))}
+            config = {**ins.config, **protocol.as_scalars(protocol.encode(quota))}
             instructions.append((proxy, FitIns(ins.parameters, config)))
             self._sent[proxy.cid] = ins.parameters
         if workflow := secagg_workflow():
@@ -144,7 +132,7 @@ class KLDSelect(Strategy):
             weighted = self._results("fit", updates)
             model, own = self.strategy.aggregate_fit(server_round, weighted, [*failures, *refused])
             if model and means:
-                tensors = {**_by_name(model), **{n: ndarray_to_bytes(m) for n, m in means.items()}}
+                tensors = {**_by_name(model), **{n: Array(m).data for n, m in means.items()}}
                 model = Parameters(list(tensors.values()), model.tensor_type)
             return Aggregate(model, own, wrapped.setting("discounts", {}))
 
@@ -206,11 +194,9 @@ class KLDSelect(Strategy):
         self._metrics = None
 
     def _replies(self, results: _Results[_Res], failures: _Failures[_Res]) -> Replies:
-        """Return what came of each instruction."""
         pairs: dict[NodeId, tuple[ClientProxy, _Res]] = {p.cid: (p, res) for p, res in results}
-        replies: dict[NodeId, Reply | Failure] = dict.fromkeys(
-            self._sent, _no_result(failures, len(self._sent.keys() - pairs.keys()))
-        )
+        lost = _no_result(failures, len(self._sent.keys() - pairs.keys()))
+        replies: dict[NodeId, Reply | Failure] = dict.fromkeys(self._sent, lost)
         has_fixed_shapes = self._wrapped.training().has_fixed_shapes
         shared: dict[int, Encoded] = {}  # SecAgg+ hands out one sum as every node's result
         for cid in replies.keys() & pairs.keys():
@@ -231,17 +217,12 @@ class KLDSelect(Strategy):
         """Return the updates as the wrapped strategy takes them."""
         pairs = [update.reply.message for update in updates.values()]
         gaps = gaps_in(step, [res.metrics for _, res in pairs], self._round.journal)
-        return [
-            (
-                proxy,
-                replace(
-                    res,
-                    num_examples=int(update.weight) if update.reported else res.num_examples,
-                    metrics=LenientDict(res.metrics, gaps) if gaps else res.metrics,
-                ),
-            )
-            for (proxy, res), update in zip(pairs, updates.values(), strict=True)
-        ]
+        results = []
+        for (proxy, res), update in zip(pairs, updates.values(), strict=True):
+            weight = int(update.weight) if update.reported else res.num_examples
+            metrics = LenientDict(res.metrics, gaps) if gaps else res.metrics
+            results.append((proxy, replace(res, num_examples=weight, metrics=metrics)))
+        return results
 
 
 def _with_loss(loss: float | None, metrics: _Metrics) -> _Metrics:
@@ -269,5 +250,4 @@ class _ManagerView(SimpleClientManager):
             self.register(proxy)
 
     def wait_for(self, num_clients: int, timeout: int = 0) -> bool:
-        """Tell at once whether there are enough clients."""
         return len(self) >= num_clients

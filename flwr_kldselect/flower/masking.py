@@ -32,9 +32,8 @@ def masked_sum(
     Each product must lie between -1 and 1. There is no sum if too few nodes are left.
     """
     watch = _Watch(grid)
-    while (
-        len(left := {n: factors[n] for n in factors.keys() - watch.dropouts}) >= secagg.LEAST_NODES
-    ):
+    while len(factors) - len(watch.dropouts) >= secagg.LEAST_NODES:
+        left = {n: factors[n] for n in factors.keys() - watch.dropouts}
         shares, strategy, watch.stage = min(len(left), _MOST_SHARES), _StandIn(left), 0
         workflow = SecAggPlusWorkflow(
             1.0 if shares == len(left) else shares,

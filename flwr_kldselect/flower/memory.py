@@ -61,8 +61,7 @@ class Memory:
             if lacks_own := "lacks-own" in part.facts and not is_built_in(type(thing)):
                 logger.warning(
                     "KLDSelect: the release that wrote this checkpoint did not save any state "
-                    "that %s has of its own",
-                    type(thing).__name__,
+                    f"that {type(thing).__name__} has of its own"
                 )
             has_state = "state" in part.facts and not (lacks_own and _saves_itself(thing))
             if has_state and hasattr(thing, "load_state_dict"):

@@ -16,7 +16,7 @@ from flwr_kldselect.server.screen import Update
 NUMPY_STYPE = "numpy.ndarray"
 _ROUND_KEY = "server-round"
 _SILENCE = Failure("no reply before the timeout", is_silent=True)
-_Record = TypeVar("_Record", ArrayRecord, MetricRecord)
+_Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord)
 
 
 def drafted(configure: Callable[[], Iterable[Message]], config: ConfigRecord) -> list[Message]:
@@ -40,21 +40,15 @@ def with_quotas(
     for message, quota in zip(messages, quotas.values(), strict=True):
         if not isinstance(config := message.content.get(config_key), ConfigRecord):
             config = message.content[config_key] = ConfigRecord()
-        config.update(protocol.encode_quota(quota))
+        config.update(protocol.encode(quota))
     return messages
 
 
 class Outbox:
-    """The messages of one exchange, and for training the names of the model's arrays.
-
-    Attributes
-    ----------
-    errors : list of Message
-        The error replies that ``read`` has found.
-    """
+    """The messages of one exchange, and for training the names of the model's arrays."""
 
     def __init__(self, messages: Sequence[Message] = (), model: ArrayRecord | None = None) -> None:
-        self.errors: list[Message] = []
+        self.errors: list[Message] = []  # the error replies that ``read`` has found
         self._names = None if model is None else set(model)
         # Most messages share their arrays, and so do replies that are one sum.
         self._encoded: dict[int, tuple[ArrayRecord, Encoded]] = {}
@@ -67,11 +61,10 @@ class Outbox:
         self._encoded.clear()  # a node in this process may have changed a record in place
         for reply in received:
             # By id: the SuperLink's own errors have no node as their source.
-            node_id, source = (
-                asked.get(reply.metadata.reply_to_message_id),
-                reply.metadata.src_node_id,
-            )
-            if source in self._sent and not self._sent[source][0].message_id:
+            node_id = asked.get(reply.metadata.reply_to_message_id)
+            if (source := reply.metadata.src_node_id) in self._sent and not self._sent[source][
+                0
+            ].message_id:
                 node_id = source  # the caller sent a copy, whose id is unknown here
             if node_id is not None:
                 found.setdefault(node_id, reply)
@@ -115,7 +108,6 @@ class Outbox:
 
 
 def as_failure(reply: Message) -> Failure:
-    """Return the cause that an error reply gives."""
     reason = reply.error.reason or "no reason given"
     if reason == protocol.NOT_NEEDED:
         return Failure(reason)
@@ -156,17 +148,6 @@ def _records(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
 
 def _copy(draft: Message, node_id: int) -> Message:
     # A strategy's messages share one RecordDict. The arrays may stay shared.
-    content = RecordDict(
-        {
-            name: ConfigRecord(dict(record)) if isinstance(record, ConfigRecord) else record
-            for name, record in draft.content.items()
-        }
-    )
-    metadata = draft.metadata
-    return Message(
-        content,
-        dst_node_id=node_id,
-        message_type=metadata.message_type,
-        ttl=metadata.ttl,
-        group_id=metadata.group_id,
-    )
+    own = {n: ConfigRecord(dict(c)) for n, c in _records(draft.content, ConfigRecord).items()}
+    content, old = RecordDict({**draft.content, **own}), draft.metadata
+    return Message(content, node_id, old.message_type, ttl=old.ttl, group_id=old.group_id)

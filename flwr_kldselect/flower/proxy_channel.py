@@ -36,12 +36,10 @@ class ProxyChannel:
         self._queries: dict[NodeId, Future[Answer]] = {}
 
     def node_ids(self) -> list[NodeId]:
-        """Return the nodes that are connected now."""
         self.proxies = {cid: proxy for cid, proxy in self.manager.all().copy().items()}  # noqa: C416
         return list(self.proxies)
 
     def send(self, node_ids: list[NodeId], query: protocol.Fields, timeout: float) -> None:
-        """Send the query to these nodes."""
         for node_id in node_ids:
             self._queries[node_id] = Future()
             arguments = (self.proxies[node_id], query, timeout, self._queries[node_id])
@@ -49,17 +47,14 @@ class ProxyChannel:
             threading.Thread(target=_ask, args=arguments, daemon=True).start()
 
     def receive(self) -> dict[NodeId, Answer]:
-        """Return the answers that have arrived since the last call."""
         done = [node_id for node_id, query in self._queries.items() if query.done()]
         return {node_id: self._queries.pop(node_id).result() for node_id in done}
 
     def abandon(self, node_ids: Iterable[NodeId]) -> None:
-        """Stop looking for these nodes' answers."""
         for node_id in node_ids:
             self._queries.pop(node_id, None)
 
     def advice(self, cause: str) -> str:
-        """Return the lines to add to the client, if ``cause`` shows that it lacks them."""
         return _ADVICE if cause == _NO_HISTOGRAM else ""
 
 
@@ -72,5 +67,5 @@ def _ask(
     except Exception as error:  # noqa: BLE001 - a proxy raises whatever went wrong on the node
         answer.set_result(Failure(one_line(f"{type(error).__name__}: {error}")))
     else:
-        is_answer = res.status.code == Code.OK and protocol.HISTOGRAM_KEYS & set(res.properties)
+        is_answer = res.status.code == Code.OK and protocol.is_ours(res.properties)
         answer.set_result(res.properties if is_answer else Failure(_NO_HISTOGRAM))

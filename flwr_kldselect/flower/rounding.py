@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flwr.app import ArrayRecord, Error, Message
 
 from flwr_kldselect import protocol
-from flwr_kldselect.client.sampler import quota_config
+from flwr_kldselect.client.messages import quota_config
 from flwr_kldselect.rounding import restore, rounded
 from flwr_kldselect.server.exchange import Exchange, Order
 

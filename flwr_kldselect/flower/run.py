@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flwr.serverapp.strategy import Strategy
 
-from flwr_kldselect.flower.grid import GridChannel
+from flwr_kldselect.flower.grid_channel import GridChannel
 from flwr_kldselect.flower.memory import Memory
 from flwr_kldselect.flower.progress import Progress
 from flwr_kldselect.flower.wrapped import Wrapped
@@ -42,11 +42,8 @@ class Run:
             checkpoint.check_settings(source, settings, wrapped.identity(options))
             self.round = Round(options, self.channel, State.restored(parts))
             if odd := progress.mismatch(parts, by_shape=wrapped.training().has_fixed_shapes):
-                raise checkpoint.CheckpointError(
-                    "{} is for another model: array {!r} is {} there, and {} in this run".format(
-                        source, *odd
-                    )
-                )
+                text = "{} is for another model: array {!r} is {} there, and {} in this run"
+                raise checkpoint.CheckpointError(text.format(source, *odd))
             self._memory.restore(parts)
             progress.restore(parts)
         rounds = self.round.state.completed_rounds
@@ -61,9 +58,8 @@ class Run:
         self.round.census.timeout = math.inf if timeout is None else timeout
         if self.round.census.timeout <= (deadline := self.round.options.round_deadline or 0):
             logger.warning(
-                "KLDSelect: timeout=%g is not above round_deadline=%g, so replies that meet "
-                "the deadline will be lost. Leave time for transfer too",
-                *(timeout, deadline),
+                f"KLDSelect: timeout={timeout:g} is not above round_deadline={deadline:g}, so "
+                "replies that meet the deadline will be lost. Leave time for transfer too"
             )
 
     def save(self, path: Path, progress: Progress) -> None:

@@ -11,8 +11,7 @@ from flwr.serverapp import Grid
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import check_real
-from flwr_kldselect.client.gradient import model_in
-from flwr_kldselect.client.sampler import quota_config
+from flwr_kldselect.client.messages import model_in, quota_config
 from flwr_kldselect.flower.masking import masked_sum
 from flwr_kldselect.npy import view
 from flwr_kldselect.protocol import SECURE_SUM, Places

@@ -101,8 +101,7 @@ client_budget, round_budget, min_quota, oversampling, max_participation
 
     References
     ----------
-    M. Seol and T. Kim, "Performance Enhancement in Federated Learning by Reducing
-    Class Imbalance of Non-IID Data", Sensors 23(3):1152, 2023.
+    M. Seol and T. Kim, Sensors 23(3):1152, 2023, doi:10.3390/s23031152.
 
     Examples
     --------
@@ -133,7 +132,6 @@ client_budget, round_budget, min_quota, oversampling, max_participation
         self._just_loaded: Path | None = None
 
     def __repr__(self) -> str:
-        """Return the main settings."""
         return f"KLDSelect({self.strategy!r}, {self._options})"
 
     @property
@@ -159,7 +157,6 @@ client_budget, round_budget, min_quota, oversampling, max_participation
         return self._run.round.roster.logit_offsets(target)
 
     def summary(self) -> None:
-        """Log the settings, then the wrapped strategy's."""
         logger.info("\t├──> KLDSelect: %s", self._options)
         logger.info("\t├──> It replaces the train sampling of %s:", type(self.strategy).__name__)
         self.strategy.summary()
@@ -306,7 +303,7 @@ client_budget, round_budget, min_quota, oversampling, max_participation
             if self.completed_rounds > num_rounds:
                 logger.warning("KLDSelect: the checkpoint is past num_rounds=%d", num_rounds)
             transport = Transport(self._options, Wrapped(self.strategy).training(), grid, timeout)
-            run.round.roster.busy = transport.busy
+            run.round.roster.busy, run.round.roster.spent = transport.busy, transport.spent
             self._is_started = True
             at_the_end.callback(setattr, self, "_is_started", False)
             for number in range(self.completed_rounds + 1, num_rounds + 1):
@@ -372,9 +369,8 @@ client_budget, round_budget, min_quota, oversampling, max_participation
         metrics = evaluate_fn(number, result.arrays) if evaluate_fn else None
         noted["server_metrics"] = progress.note("evaluate_metrics_serverapp", number, metrics)
         # Before the checkpoint: a resumed run can take a line out, but not make one up.
-        return journal.finish_round(
-            noted | meter.take_bytes(), result.evaluate_metrics_serverapp.get(0)
-        )
+        initial = result.evaluate_metrics_serverapp.get(0)
+        return journal.finish_round(noted | meter.take_bytes(), initial)
 
     @contextmanager
     def _holding(self, path: Path | None) -> Iterator[None]:

@@ -7,8 +7,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from flwr_kldselect.checks import Switch, Whole, check, rule
-from flwr_kldselect.flower.early_close import EarlyClose
-from flwr_kldselect.flower.grid import GridExchange
+from flwr_kldselect.flower.grid_exchange import GridExchange
 from flwr_kldselect.flower.grids import Meter
 from flwr_kldselect.flower.rounding import Rounding
 from flwr_kldselect.flower.secure_sum import SecureSum
@@ -33,7 +32,6 @@ class TransportOptions(ServerOptions):
     bits: Annotated[Bits | tuple[Bits, Bits] | None, rule(_as_bits)] = None
 
     def bits_for(self, needs: Needs) -> Any:
-        """Return the bits up and down."""
         if not needs.takes_gradients and self.bits not in (None, _EXACT):
             raise ValueError("bits needs OneStep: a small change would drown in rounded weights")
         return self.bits or (_USUAL_BITS if needs.takes_gradients else _EXACT)
@@ -44,11 +42,9 @@ class Transport:
 
     def __init__(self, options: TransportOptions, needs: Needs, grid: Grid, timeout: float) -> None:
         self.meter = grid = Meter(grid)
-        early = EarlyClose(grid, timeout)
-        self.busy = early.busy
-        self.exchange: Exchange[Message] = (
-            early if options.spare_clients else GridExchange(grid, timeout)
-        )
+        innermost = GridExchange(grid, timeout, options.spare_clients > 0)
+        self.busy, self.spent = innermost.busy, innermost.spent
+        self.exchange: Exchange[Message] = innermost
         if (bits := options.bits_for(needs)) != _EXACT:
             self.exchange = Rounding(self.exchange, *bits)
         if options.secure_sum:

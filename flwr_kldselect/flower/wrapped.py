@@ -82,7 +82,6 @@ class Wrapped:
         )
 
     def evaluation(self) -> Needs:
-        """Return what it asks of federated evaluation."""
         return Needs(
             is_on=self.setting("fraction_evaluate", None) != 0,
             least_nodes=self._raised(_AVAILABLE_MINIMUMS),
@@ -97,20 +96,22 @@ class Wrapped:
             raise ValueError("KLDSelect cannot wrap another KLDSelect")
         if "OneStep" in self._kinds:
             options = _for_one_step(options)
-        if is_summed:
-            options = self._for_secure_sums(options)
-        if (needed := self._least_updates()) > options.seats:
+        if is_summed and not self.training().keeps_the_mix:
             raise ValueError(
-                f"Bulyan needs {needed} updates a round (4f+3), but max_clients and round_budget "
-                f"allow {options.seats}"
+                f"secure_sum=True gives only the updates' weighted mean, and the aggregation of "
+                f"{type(self.layers[0]).__name__} may need single ones. Use OneStep, FedAvg or "
+                "another that averages, and log or save through on_round= or evaluate_fn="
             )
-        if (least := self._raised(_TRAIN_MINIMUMS)) > options.seats:
-            raise ValueError(
-                f"the wrapped strategy's min_train_nodes (or min_fit_clients) is {least}, but "
-                f"max_clients and round_budget allow {options.seats}. Lower the one, or raise "
-                "the other"
-            )
-        return replace(options, min_clients=max(options.min_clients, needed, least))
+        minimums = {
+            "a secure sum needs {} nodes": LEAST_NODES * is_summed,
+            "Bulyan needs {} updates a round (4f+3)": self._least_updates(),
+            "min_train_nodes (or min_fit_clients) is {}": self._raised(_TRAIN_MINIMUMS),
+        }
+        for need, least in minimums.items():
+            if least > options.seats:
+                allowed = f"max_clients and round_budget allow {options.seats}"
+                raise ValueError(f"{need.format(least)}, but {allowed}")
+        return replace(options, min_clients=max(options.min_clients, *minimums.values()))
 
     def identity(self, options: ServerOptions) -> dict[str, object]:
         """Return the settings that a checkpoint and a log state."""
@@ -118,8 +119,7 @@ class Wrapped:
 
     def mean_statistics(self, updates: Iterable[Update]) -> Arrays:
         """Return the weighted mean of each running statistic, if its momentum would overshoot."""
-        overshoots = "FedOpt" in self._kinds or self.setting("server_opt", False)
-        if not overshoots:
+        if not ("FedOpt" in self._kinds or self.setting("server_opt", False)):
             return {}
         models = [(u.weight, next(iter(u.arrays.values()), {})) for u in updates]
         total, first = sum(weight for weight, _ in models), models[0][1]
@@ -130,7 +130,6 @@ class Wrapped:
         }
 
     def tell_length(self, num_rounds: int) -> None:
-        """Tell ``OneStep`` how long the run is."""
         for layer in self.layers:
             if isinstance(layer, OneStep):
                 layer.started_rounds = num_rounds
@@ -162,20 +161,6 @@ class Wrapped:
         finally:
             for layer, name, value in saved:
                 setattr(layer, name, value)
-
-    def _for_secure_sums(self, options: _Options) -> _Options:
-        if not self.training().keeps_the_mix:
-            raise ValueError(
-                f"secure_sum=True gives only the updates' weighted mean, and the aggregation of "
-                f"{type(self.layers[0]).__name__} may need single ones. Use OneStep, FedAvg or "
-                "another that averages, and log or save through on_round= or evaluate_fn="
-            )
-        if options.seats < LEAST_NODES:
-            raise ValueError(
-                f"a secure sum needs {LEAST_NODES} nodes, but max_clients and round_budget allow "
-                f"{options.seats}"
-            )
-        return replace(options, min_clients=max(options.min_clients, LEAST_NODES))
 
     def _least_updates(self) -> int:
         faulty: int = max(self.setting(f"num_malicious_{n}", 0) for n in ("nodes", "clients"))

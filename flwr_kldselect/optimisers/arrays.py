@@ -56,7 +56,6 @@ def to_matrix(layer: Values) -> Values:
 
 
 def from_matrix(matrix: Values, shape: Sequence[int]) -> Values:
-    """Undo ``to_matrix``."""
     order = _layout(shape)[0]
     layer = matrix.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
     return np.asarray(layer, order="C")
@@ -74,7 +73,6 @@ def pieces(values: Values) -> list[slice]:
 
 
 def add_multiple(values: Values, factor: float, other: Values) -> None:
-    """Add ``factor * other`` in place."""
     values, other = np.atleast_1d(values, other)
     for piece in pieces(values):
         values[piece] += factor * other[piece]

@@ -77,15 +77,8 @@ def _direction(
     downhill = to_matrix(downhill)
     rows, columns = (np.asarray(downhill.any(axis=axis)) for axis in (1, 0))
     is_touched = np.outer(rows, columns)
-    moved, state = step.direction(
-        SHAMPOO,
-        track.state,
-        downhill.copy(),
-        is_touched,
-        momentum=_MOMENTUM,
-        longest_block=longest_block,
-        donate=True,
-    )
+    moved = downhill.copy()
+    state = step.direction(SHAMPOO, track.state, moved, is_touched, _MOMENTUM, longest_block)
     moved *= reach if reach > track.reach else 1
     if weights.ndim == 2 and _BY_ROW.search(name):
         # Or the many rows of an embedding would share the step of its few columns.
@@ -112,7 +105,7 @@ def _decay(weights: Values, moved: Values, rows: Values) -> float:
 
 def _displacement(weights: Values, direction: _Direction, rate: float) -> Values:
     moved, is_touched, decay, _ = direction
-    moved = step.displacement(_real(weights), moved, is_touched, rate=rate, weight_decay=decay)
+    moved = step.displacement(_real(weights), moved, is_touched, rate, decay)
     return moved[..., 0] + 1j * moved[..., 1] if weights.dtype.kind == "c" else moved
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from flwr_kldselect.checks import brief
 from flwr_kldselect.optimisers.arrays import Values, is_layer, to_matrix
-from flwr_kldselect.optimisers.rounding import precision_of
+from flwr_kldselect.optimisers.changes import precision_of
 from flwr_kldselect.optimisers.statistics import statistics
 
 # The sample: so many changed layers, and so many places along each of their axes.

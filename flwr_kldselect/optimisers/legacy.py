@@ -3,15 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from flwr.common import (
-    FitIns,
-    FitRes,
-    MetricsAggregationFn,
-    NDArrays,
-    Parameters,
-    Scalar,
-    ndarray_to_bytes,
-)
+from flwr.app import Array
+from flwr.common import FitIns, FitRes, MetricsAggregationFn, NDArrays, Parameters, Scalar
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
@@ -32,8 +25,6 @@ _LEAST_SIGNAL = 4
 
 @declares_keywords(kw_only=True)
 class _Strategy(Shell, FedAvg):
-    """Samples as FedAvg does, and takes the optimiser's step."""
-
     fraction_fit: float = 1.0
     fraction_evaluate: float = 1.0
     min_fit_clients: int = 2
@@ -66,11 +57,8 @@ class _Strategy(Shell, FedAvg):
         """Step in the direction of the results' weighted average."""
         if not results or (failures and not self.accept_failures):
             return None, {}
-        metrics: _Scalars = {}
-        if self.fit_metrics_aggregation_fn:
-            metrics = self.fit_metrics_aggregation_fn(
-                [(r.num_examples, r.metrics) for _, r in results]
-            )
+        aggregate = self.fit_metrics_aggregation_fn
+        metrics = aggregate([(r.num_examples, r.metrics) for _, r in results]) if aggregate else {}
         updates: list[Update] = [
             (proxy.cid, float(res.num_examples), _views(res.parameters)) for proxy, res in results
         ]
@@ -81,7 +69,7 @@ class _Strategy(Shell, FedAvg):
             if server_round == 1:
                 _check_signal(self._round.sent, updates[0][2], noise)
         stepped = self.stepped(server_round, updates, noise)
-        tensors = [ndarray_to_bytes(array) for _, array in stepped]
+        tensors = [Array(array).data for _, array in stepped]
         return Parameters(tensors, "numpy.ndarray") if tensors else None, metrics
 
 

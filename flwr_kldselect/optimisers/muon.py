@@ -12,24 +12,17 @@ _NOISE_FLOOR = 1e-3
 _LONGEST_BLOCK = 1024
 
 
-def update(
-    change: Values,
-    is_touched: Values,
-    state: State,
-    momentum: float,
-    longest_block: int,
-    out: Values,
-) -> tuple[Values, State]:
-    """Return the Nesterov momentum with all singular values set to 1, and the new state."""
+def update(change: Values, is_touched: Values, state: State, momentum: float, block: int) -> State:
+    """Take the Nesterov momentum, with all singular values set to 1."""
     change *= 1 - momentum
-    average = np.multiply(state.momentum, momentum, out=out)
+    average = np.multiply(state.momentum, momentum, out=state.momentum)
     average += change
     add_multiple(change, momentum, average)
     change *= is_touched
     wide = change.T if change.shape[0] > change.shape[1] else change
-    for block in blocks(len(wide), longest_block):
-        _orthogonalise(wide[block])
-    return change, state._replace(momentum=average)
+    for rows in blocks(len(wide), block):
+        _orthogonalise(wide[rows])
+    return state
 
 
 def _orthogonalise(wide: Values) -> None:

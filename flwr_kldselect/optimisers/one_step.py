@@ -38,11 +38,6 @@ class _Memory:
     blank: Arrays = field(default_factory=dict)
 
 
-@dataclass
-class _Round:
-    sent: ArrayRecord
-
-
 @declares_keywords(kw_only=True)
 class OneStep(FedAvgKeywords):
     """Pool the gradients that ``one_step`` or ``gradient_reply`` send, and take one step.
@@ -75,12 +70,11 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         # What ``start`` was last given, here or in KLDSelect.
         self.started_rounds: int | None = None
         self.discounts: dict[int, float] = {}
-        self._memory, self._round = _Memory(), _Round(ArrayRecord())
+        self._memory, self._sent = _Memory(), ArrayRecord()
 
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *more: Any, **named: Any
     ) -> Result:
-        """Run as ``Strategy.start`` does."""
         self.started_rounds = num_rounds
         return super().start(grid, initial_arrays, num_rounds, *more, **named)
 
@@ -95,16 +89,16 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
             logger.warning("OneStep: the run goes on past num_rounds, with its last, smallest step")
         if server_round == 1:
             self._memory = _Memory()
-        self._round, self.discounts = _Round(_changed(arrays, self._memory.pending)), {}
-        self._round.sent.update({name: Array(a) for name, a in self._memory.blank.items()})
+        self._sent, self.discounts = _changed(arrays, self._memory.pending), {}
+        self._sent.update({name: Array(a) for name, a in self._memory.blank.items()})
         asking = ConfigRecord({**config, protocol.GRADIENT: self.weighted_by_key})
-        return super().configure_train(server_round, self._round.sent, asking, grid)
+        return super().configure_train(server_round, self._sent, asking, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Step along the pooled gradient."""
-        memory, model = self._memory, views(self._round.sent)
+        memory, model = self._memory, views(self._sent)
         found = {}
         for reply in replies:
             if reply.has_error():
@@ -118,9 +112,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         factor_of = dict(zip(found, factors.tolist(), strict=True))
         self.discounts = {r.metadata.src_node_id: f for r, f in factor_of.items() if f < 1}
         for node_id in (node_id for node_id, factor in self.discounts.items() if not factor):
-            logger.warning(
-                "OneStep: node %s is set aside, as its gradient is far too large", node_id
-            )
+            logger.warning("OneStep: node %s is set aside: its gradient is far too large", node_id)
         if not (kept := {reply: node for reply, node in found.items() if factor_of[reply]}):
             return None, None
 
@@ -140,7 +132,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         changes = self._changes(model, shares, server_round)
         memory.usual_norm, memory.blank = usual_norm, {name: model[name] for name in statistics}
         memory.pending = dict(changes) if statistics else {}
-        stepped = _changed(self._round.sent, {} if statistics else changes)
+        stepped = _changed(self._sent, {} if statistics else changes)
         stepped.update({name: Array(array) for name, array in replaced.items()})
         return stepped, metrics
 
@@ -161,7 +153,6 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
 
     @property
     def length(self) -> int | None:
-        """Return the length of the run, if it is known."""
         return self.num_rounds or self.started_rounds
 
     def _changes(

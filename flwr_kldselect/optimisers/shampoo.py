@@ -26,15 +26,8 @@ _LONGEST_BLOCK = 512
 _LEAST_ALLOWANCE = 2**22
 
 
-def update(
-    change: Values,
-    is_touched: Values,
-    state: State,
-    momentum: float,
-    longest_block: int,
-    out: Values,
-) -> tuple[Values, State]:
-    """Return the Nesterov momentum, whitened from both sides, and the new state.
+def update(change: Values, is_touched: Values, state: State, momentum: float, size: int) -> State:
+    """Take the Nesterov momentum, whitened from both sides in blocks of this size.
 
     A factor is a running sum of the Gram matrices of one block's changes.
     """
@@ -42,11 +35,11 @@ def update(
     sides = {"left": change, "right": change.T} if len(change) > 1 else {}
     factors, changed = dict(state.factors), {side: list[tuple[slice, Values]]() for side in sides}
     for side, rows in sides.items():
-        for block in (b for b in blocks(len(rows), longest_block) if rows[b].any()):
+        for block in (b for b in blocks(len(rows), size) if rows[b].any()):
             key = f"{block.start}:{block.stop}/{side}"
             factors[key] = rows[block] @ rows[block].T + _FACTOR_MEMORY * factors.get(key, 0)
             changed[side].append((block, factors[key]))
-    total = np.multiply(state.momentum, momentum, out=out)
+    total = np.multiply(state.momentum, momentum, out=state.momentum)
     total += change
     add_multiple(change, momentum, total)
     for side, rows in sides.items():
@@ -56,7 +49,7 @@ def update(
     # The shorter side stands for the outputs, so the order of the axes does not matter.
     lines = [is_touched.any(axis=axis).sum() for axis in (0, 1)]
     _scale(change, math.sqrt(min(lines)) if sides else _VECTOR_RATE * math.sqrt(max(lines)))
-    return change, State(total, factors)
+    return State(total, factors)
 
 
 def _whiten(rows: Values, factors: list[tuple[slice, Values]]) -> None:

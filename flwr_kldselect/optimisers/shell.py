@@ -13,10 +13,9 @@ from flwr_kldselect.checks import Count, Positive, Real, brief, check, first_mis
 from flwr_kldselect.log import logger
 from flwr_kldselect.optimisers import step
 from flwr_kldselect.optimisers.arrays import Arrays, Values, is_layer, to_matrix
-from flwr_kldselect.optimisers.changes import mean_change, trained
+from flwr_kldselect.optimisers.changes import mean_change, precision_of, trained
 from flwr_kldselect.optimisers.keywords import declares_keywords, keywords_in
 from flwr_kldselect.optimisers.outliers import screen
-from flwr_kldselect.optimisers.rounding import precision_of
 from flwr_kldselect.optimisers.statistics import is_named_statistic
 
 # A vector may be a buffer, so only those with the names of PyTorch's parameters take a step.
@@ -38,6 +37,7 @@ class _Memory(NamedTuple):
 class _Round(NamedTuple):
     sent: Arrays
     averaged: set[str]
+    longest_block: int
 
 
 @declares_keywords(kw_only=True)
@@ -67,7 +67,7 @@ class Shell:
             )
         self.exempt = (self.exempt,) if isinstance(self.exempt, str) else tuple(self.exempt)
         self.discounts: dict[Any, float] = {}
-        self._memory, self._round = _Memory({}, {}, {}), _Round({}, set())
+        self._memory, self._round = _Memory({}, {}, {}), _Round({}, set(), 0)
 
     def state_dict(self) -> dict[str, dict[str, Values]]:
         """Return all that is carried from round to round. As in PyTorch, it is no copy."""
@@ -105,18 +105,15 @@ class Shell:
         integers |= {n: np.array(True) for n, a in sent.items() if a.dtype.kind in "biu"}
         averaged = {*integers, *filter(is_named_statistic, sent)}
         for name, array in sent.items():
-            if not (
-                is_layer(array.shape) or (self._method.steps_vectors and _PARAMETER.search(name))
-            ):
+            is_stepped_vector = self._method.steps_vectors and _PARAMETER.search(name)
+            if not (is_layer(array.shape) or is_stepped_vector):
                 averaged.add(name)
         for pattern in self.exempt:
             found = [n for n in sent if n == pattern or fnmatch.fnmatchcase(n, pattern)]
             if not found and server_round == 1:
-                raise ValueError(
-                    f"exempt={pattern!r} matches none of the arrays {brief(list(sent), 200)}"
-                )
+                raise ValueError(f"exempt={pattern!r} matches none of {brief(list(sent), 200)}")
             averaged.update(found)
-        self._round, self.discounts = _Round(sent, averaged), {}
+        self._round, self.discounts = _Round(sent, averaged, self._method.longest_block(sent)), {}
 
     def stepped(
         self, server_round: int, updates: Sequence[Update], noise: float = 0
@@ -128,9 +125,8 @@ class Shell:
         models, shares = self._screened(server_round, [u for u in updates if u[1] > 0])
         noise = noise if self.resolution is None else self.resolution
         rate = self.learning_rate * max(1, self.num_rounds + 1 - server_round) / self.num_rounds
-        longest = self._method.longest_block(self._round.sent)
         for name in (name for name in self._round.sent if models and name in models[0]):
-            yield name, self._array(name, [m[name] for m in models], shares, noise, rate, longest)
+            yield name, self._array(name, models, shares, noise, rate)
 
     def _screened(
         self, server_round: int, updates: Sequence[Update]
@@ -156,14 +152,9 @@ class Shell:
         return [models[k] for k in kept], [float(factors[k] * weights[k] / total) for k in kept]
 
     def _array(
-        self,
-        name: str,
-        returned: Sequence[Values],
-        shares: Sequence[float],
-        noise: float,
-        rate: float,
-        longest_block: int,
+        self, name: str, models: list[Arrays], shares: list[float], noise: float, rate: float
     ) -> Values:
+        returned, block = [model[name] for model in models], self._round.longest_block
         weights, states = self._round.sent[name], self._memory.states
         is_stepped = name not in self._round.averaged and all(a.dtype.kind == "f" for a in returned)
         change = mean_change(weights, returned, shares, is_stepped)
@@ -180,18 +171,8 @@ class Shell:
         state = states.get(name) or step.init(weights)
         # A released checkpoint may have the momentum as a matrix.
         state = state._replace(momentum=state.momentum.reshape(weights.shape))
-        moved, states[name] = step.direction(
-            self._method,
-            state,
-            change,
-            is_touched,
-            momentum=self.momentum,
-            longest_block=longest_block,
-            donate=True,
-        )
-        moved = step.displacement(
-            weights, moved, is_touched, rate=rate, weight_decay=self.weight_decay
-        )
+        states[name] = step.direction(self._method, state, change, is_touched, self.momentum, block)
+        moved = step.displacement(weights, change, is_touched, rate, self.weight_decay)
         moved += weights
         return moved.astype(dtype, copy=False)
 
@@ -201,9 +182,6 @@ def _shared(sent: Arrays, updates: Sequence[Arrays]) -> Arrays:
     for update in updates:
         returned = {name: array.shape for name, array in sent.items() if name in update}
         if mismatch := first_mismatch({name: a.shape for name, a in update.items()}, returned):
-            raise ValueError(
-                "array {!r} is {} in the updates, and {} in the model that was sent".format(
-                    *mismatch
-                )
-            )
+            text = "array {!r} is {} in the updates, and {} in the model that was sent"
+            raise ValueError(text.format(*mismatch))
     return {name: array for name, array in sent.items() if name in updates[0]}

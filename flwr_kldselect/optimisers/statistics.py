@@ -11,7 +11,6 @@ _NAME = re.compile(r"(running|moving)_(mean|var)|num_batches_tracked|batch_stats
 
 
 def is_named_statistic(name: str) -> bool:
-    """Tell whether a framework gives this name to a running statistic."""
     return bool(_NAME.search(name))
 
 

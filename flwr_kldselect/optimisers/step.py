@@ -25,55 +25,36 @@ class State(NamedTuple):
 
 
 class Method(NamedTuple):
-    """What sets an optimiser apart.
+    """``update(change, is_touched, state, momentum, longest_block)`` works on matrices.
 
-    ``update(change, is_touched, state, momentum, longest_block, out)`` works on matrices.
-    It returns the step at a rate of 1, written over ``change``, and the new state, whose
-    momentum is written to ``out``.
+    It writes the step at a rate of 1 over ``change``, and returns the new state, in the memory
+    of the old one. That saves a layer's size.
     """
 
-    update: Callable[[Values, Values, State, float, int, Values], tuple[Values, State]]
+    update: Callable[[Values, Values, State, float, int], State]
     longest_block: Callable[[Arrays], int]
     steps_vectors: bool
 
 
 def init(weights: Values) -> State:
-    """Return an array's state before its first step."""
     return State(np.zeros(weights.shape, np.promote_types(weights.dtype, np.float32)), {})
 
 
 def direction(
-    method: Method,
-    state: State,
-    change: Values,
-    is_touched: Values,
-    *,
-    momentum: float,
-    longest_block: int,
-    donate: bool = False,
-) -> tuple[Values, State]:
-    """Return the step at a rate of 1, and the new state.
-
-    The step, ``change`` and ``is_touched`` are as ``to_matrix`` gives them, and ``change`` is used
-    up. ``state`` stays as it is, unless ``donate`` gives up its memory, which saves a layer's size.
-    """
-    shape = state.momentum.shape
-    known = to_matrix(state.momentum.astype(change.dtype, copy=False))
-    out = known if donate else np.empty_like(known)
+    method: Method, state: State, change: Values, is_touched: Values, momentum: float, block: int
+) -> State:
+    """Do as ``Method.update`` does, for a state in the array's own shape."""
+    shape, known = state.momentum.shape, to_matrix(state.momentum.astype(change.dtype, copy=False))
     change *= is_touched
-    step, state = method.update(
-        change, is_touched, state._replace(momentum=known), momentum, longest_block, out
-    )
-    return step, state._replace(momentum=from_matrix(state.momentum, shape))
+    state = method.update(change, is_touched, state._replace(momentum=known), momentum, block)
+    return state._replace(momentum=from_matrix(state.momentum, shape))
 
 
-def displacement(
-    weights: Values, step: Values, is_touched: Values, *, rate: float, weight_decay: float
-) -> Values:
-    """Return what to add to the weights, written over ``step``. What is not touched stays."""
+def displacement(weights: Values, step: Values, mask: Values, rate: float, decay: float) -> Values:
+    """Return what to add to the weights, written over ``step``. Outside the mask it is 0."""
     if is_layer(weights.shape):
         with np.errstate(invalid="ignore"):
-            add_multiple(step, -weight_decay, to_matrix(weights))
+            add_multiple(step, -decay, to_matrix(weights))
     step *= rate
-    step[~is_touched] = 0
+    step[~mask] = 0
     return from_matrix(step, weights.shape)

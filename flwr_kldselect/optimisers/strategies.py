@@ -18,8 +18,6 @@ AggregateFn = Callable[[list[RecordDict], str], MetricRecord]
 
 @declares_keywords(kw_only=True)
 class FedAvgKeywords(FedAvg):
-    """FedAvg, with its keywords declared."""
-
     fraction_train: float = 1.0
     fraction_evaluate: float = 1.0
     min_train_nodes: int = 2
@@ -34,10 +32,7 @@ class FedAvgKeywords(FedAvg):
 
 @declares_keywords(kw_only=True)
 class _Strategy(Shell, FedAvgKeywords):
-    """Samples as FedAvg does, and takes the optimiser's step."""
-
     def summary(self) -> None:
-        """Log the settings."""
         logger.info(
             "\t├──> %s: learning rate %g over %d rounds, momentum %g, weight decay %g",
             type(self).__name__,
@@ -113,8 +108,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
 
     References
     ----------
-    V. Gupta, T. Koren and Y. Singer, "Shampoo: Preconditioned Stochastic Tensor
-    Optimization", ICML 2018.
+    V. Gupta et al., "Shampoo: Preconditioned Stochastic Tensor Optimization", ICML 2018.
 
     Examples
     --------

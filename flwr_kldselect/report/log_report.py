@@ -47,7 +47,6 @@ def read_runs(paths: Iterable[Path]) -> list[Run]:
 
 
 def log_report(runs: Sequence[Run], *, with_plots: bool) -> Page:
-    """Return the report."""
     page = Page("Report")
     files = {"report": _run, "rounds": _rounds, "nodes": _nodes, "classes": _classes}
     for name, rows_of in files.items():

@@ -67,9 +67,8 @@ class Page:
 
         keys = list(dict.fromkeys(key for row in rows for key in row))
         lines = [keys, *(map(row.get, keys) for row in rows)]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-            map(cell, x) for x in lines
-        )
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        writer.writerows(map(cell, line) for line in lines)
         self._files[name] = text.getvalue().encode()
 
     def write(self, out: Path) -> None:

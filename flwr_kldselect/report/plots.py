@@ -18,9 +18,8 @@ from flwr_kldselect.report.sweep import ACCURACY, seed, with_clock
 
 Pictures = Iterator[tuple[str, Figure]]
 
-_COLOURS = dict(
-    zip(TURN_STATUSES, ("#56b4e9", "#e69f00", "#d1352b", "#222222", "#bbbbbb"), strict=True)
-)
+_PALETTE = ("#56b4e9", "#e69f00", "#d1352b", "#222222", "#bbbbbb")
+_COLOURS = dict(zip(TURN_STATUSES, _PALETTE, strict=True))
 _MISSING = "#f6c9b4"
 # The most nodes that get a row, and the most points that get a marker.
 _MAX_ROWS = 30
@@ -37,7 +36,6 @@ def of_runs(runs: Sequence[Run], metrics: Sequence[str]) -> Pictures:
 
 
 def of_run(run: Run) -> Pictures:
-    """Yield those of one run."""
     if run.class_samples.any():
         yield "classes", _classes(run)
     if run.turns:
@@ -45,7 +43,6 @@ def of_run(run: Run) -> Pictures:
 
 
 def of_split(split: str, methods: list[Group]) -> Pictures:
-    """Yield those of a sweep's methods on one split."""
     split = for_plot(split, 40)
     yield "accuracy", _accuracy(split, methods, "rounds", "samples")
     if timed := with_clock(methods):
@@ -138,9 +135,8 @@ def _participation(split: str, methods: list[Group]) -> Figure:
     for method, axes in panels:
         run = method.runs[0]
         ranks = np.argsort(np.argsort(-np.sum(run.header["histograms"], axis=1), kind="stable"))
-        marks = [
-            (r.round, ranks[int(t.client)]) for r in run.rounds for t in r.outcomes if not t.is_lost
-        ]
+        turns = ((one.round, turn) for one in run.rounds for turn in one.outcomes)
+        marks = [(number, ranks[int(turn.client)]) for number, turn in turns if not turn.is_lost]
         axes.plot(*np.reshape(marks, (-1, 2)).T, "s", markersize=1.5, color=_colour(method))
         axes.set_ylim(len(ranks), -1)
     figure.supylabel("Client, largest first")
@@ -167,9 +163,7 @@ def _classes(run: Run) -> Figure:
     figure = _figure(4.6 if len(held) > 6 else 3.2)
     totals, by_round = figure.subplots(1, 2, sharey=True, width_ratios=(2, 3))
     edges = np.arange(len(held) + 1) - 0.5
-    totals.stairs(
-        table.sum(axis=0), edges, orientation="horizontal", fill=True, color=_COLOURS["trained"]
-    )
+    totals.stairs(table.sum(axis=0), edges, orientation="horizontal", fill=True, color=_PALETTE[0])
     is_crowded = len(held) > _MAX_ROWS
     [dots] = totals.plot(held, edges[1:] - 0.5, "k.", markersize=1.5 if is_crowded else 8)
     if is_crowded:
@@ -226,9 +220,8 @@ def _nodes(run: Run) -> Figure:
     rows.set_title(picked, fontsize="medium")
     _count_rounds(rows)
     patches = [Patch(color=colour) for colour in _COLOURS.values()]
-    return _with_legend(
-        figure, patches, ["trained", "late", "failed", "timed out", "not needed"], 5
-    )
+    names = ["trained", "late", "failed", "timed out", "not needed"]
+    return _with_legend(figure, patches, names, 5)
 
 
 def _figure(height: float, width: float = 11) -> Figure:

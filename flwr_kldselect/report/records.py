@@ -47,25 +47,21 @@ def target_of(config: Mapping[str, Any]) -> str:
 
 
 def new_record(**header: object) -> Record:
-    """Return a record with this header and no rounds."""
     return Record({"kind": KIND, "format": SIMULATED, **header}, [])
 
 
 def write_record(path: Path, record: Record) -> None:
-    """Replace the file with this record."""
     with atomic_write(path) as file:
         file.write("".join(map(encode, [record.header, *record.rounds])).encode())
     path.chmod(0o644)
 
 
 def append_round(path: Path, line: Line) -> None:
-    """Add a round to the file."""
     with path.open("a", encoding="utf-8") as file:
         file.write(encode(line))
 
 
 def read_record(path: Path) -> Record:
-    """Return the record of a simulated run."""
     header, *rounds = read_lines(path)
     require_simulated(path, header)
     return Record(header, rounds)
@@ -109,7 +105,6 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def encode(line: Line) -> str:
-    """Return a line of the file."""
     return json.dumps(line, separators=(",", ":")) + "\n"
 
 

@@ -124,9 +124,8 @@ class Run(BaseModel):
     @cached_property
     def class_samples(self) -> Ints:
         """Return a row for each trained round, or none if the record does not tell."""
-        return self._by_class(
-            [r.class_samples for r in self.trained_rounds if r.class_samples.size]
-        )
+        rows = (one.class_samples for one in self.trained_rounds)
+        return self._by_class([row for row in rows if row.size])
 
     @cached_property
     def is_missing(self) -> Mask:
@@ -168,7 +167,6 @@ class Group(NamedTuple):
 
 
 def read_run(path: Path, name: str = "") -> Run:
-    """Return the run in a log, or in a simulator's record."""
     lines = read_lines(path)
     header = next(lines)
     try:
@@ -193,7 +191,6 @@ def in_order(metrics: Iterable[str]) -> list[str]:
 
 
 def by_status(turns: Iterable[Turn]) -> dict[str, int]:
-    """Return how many turns had each status."""
     statuses = [turn.status for turn in turns]
     return {status: statuses.count(status) for status in TURN_STATUSES}
 

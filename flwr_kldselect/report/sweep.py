@@ -47,7 +47,6 @@ def read_results(paths: Iterable[Path], defaults: Line | None = None) -> Sweep:
 
 
 def seed(run: Run) -> int:
-    """Return a simulated run's seed."""
     return int(run.header["config"]["seed"])
 
 

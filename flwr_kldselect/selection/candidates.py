@@ -1,14 +1,35 @@
 """Who may be picked, for how much and towards which target: the request to a selector."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
-from flwr_kldselect.selection.counts import Floats, Ints, Table, column_sums, row_sums
-from flwr_kldselect.selection.inputs import RoundInputs
+from flwr_kldselect.selection.counts import Floats, Ints, Table, column_sums, read_only, row_sums
 from flwr_kldselect.selection.options import SelectionOptions
 from flwr_kldselect.selection.participation import capped_clients, paced_seats
-from flwr_kldselect.selection.quota_math import cap_rows, cut_to
-from flwr_kldselect.selection.request import SelectionRequest
+from flwr_kldselect.selection.request import History, SelectionRequest
 from flwr_kldselect.selection.state import SelectionState
+
+
+@dataclass(frozen=True, eq=False)
+class RoundInputs:
+    """What a round is planned from. The planner does not learn the reasons behind it."""
+
+    histograms: Table
+    # The most samples that a client may give: one number for all, or one for each.
+    limits: Ints | int | None = None
+    # Rows that may not be picked. The samples of the busy ones still count for the target.
+    barred: Sequence[int] = ()
+    busy: Sequence[int] = ()
+    history: History | None = None
+
+    def available(self) -> Table:
+        if not self.barred:
+            return self.histograms
+        table = self.histograms.copy()
+        table[list(self.barred)] = 0
+        return table
 
 
 class NoCandidatesError(ValueError):
@@ -27,13 +48,11 @@ def build_request(
     The plan's target keeps the classes that only those clients hold.
     """
     holdings, sizes = _wanted(offers, options)
-    is_over, limits = None, inputs.limits
-    if limits is not None:
+    if (limits := inputs.limits) is not None:
         limits = np.broadcast_to(limits, sizes.shape)
-        is_over, sizes = sizes > limits, np.minimum(sizes, limits)
+        sizes = np.minimum(sizes, limits)
         sizes[sizes < options.min_quota] = 0
-    candidates = np.flatnonzero(sizes)
-    if not len(candidates):
+    if not len(candidates := np.flatnonzero(sizes)):
         raise NoCandidatesError(_why_no_candidates(histograms, options))
     target = whole_target = _target(histograms, holdings, candidates, options)
     seats, capped = options.seats, candidates[:0]
@@ -54,27 +73,9 @@ def build_request(
         candidates = np.flatnonzero(sizes)
         target = _target(histograms, holdings, candidates, options)
 
-    # Limits that differ are cut only for the rows that a selector reads. One budget for all
-    # deals its odd samples on from client to client, and so needs the whole table.
-    are_apart = limits is not None and bool(np.ptp(limits))
-
-    def cut_rows(rows: Ints) -> Ints:
-        assert is_over is not None
-        cut, over = holdings[rows].astype(np.int64, copy=False), rows[is_over[rows]]
-        skips = row_sums(state.asked[over]) + are_apart * over
-        whole = cut_to(cut[is_over[rows]], target, sizes[over].astype(np.float64)).astype(np.int64)
-        odd, room = cut[is_over[rows]] - whole, sizes[over] - whole.sum(axis=1)
-        cut[is_over[rows]] = whole + cap_rows(odd, room, skips, are_apart=are_apart)
-        return cut
-
-    def cut_offers() -> Table:
-        return _read_only(holdings if is_over is None else cut_rows(np.arange(len(holdings))))
-
     seats = min(seats, len(candidates))
     request = SelectionRequest(
-        offers=cut_offers,
-        _cut_rows=cut_rows if are_apart else None,
-        holdings=_read_only(holdings),
+        holdings=read_only(holdings),
         limits=limits,
         sizes=sizes,
         candidates=candidates,
@@ -87,7 +88,7 @@ def build_request(
         min_quota=options.min_quota,
         round_budget=options.round_budget,
         state=state,
-        history=inputs.history,
+        history=inputs.history or History.blank(len(sizes)),
         rng=np.random.default_rng([options.seed, state.round + 1]),
     )
     return request, whole_target, capped
@@ -102,23 +103,15 @@ def round_target(inputs: RoundInputs, options: SelectionOptions) -> Floats | Non
 
 def _wanted(offers: Table, options: SelectionOptions) -> tuple[Table, Ints]:
     """Return the offers of the target's classes, and their totals, or 0 if too small."""
-    weights = options.class_weights
-    if weights is not None and len(weights) != offers.shape[1]:
-        raise ValueError(
-            f"target has {len(weights)} weights, but there are {offers.shape[1]} classes"
-        )
+    weights, width = options.class_weights, offers.shape[1]
+    if weights is not None and len(weights) != width:
+        raise ValueError(f"target has {len(weights)} weights, but there are {width} classes")
     if weights is not None and not weights.all():
         offers = offers * (weights > 0)
     sizes = row_sums(offers)
     if options.min_quota > 1:
         sizes[sizes < options.min_quota] = 0
     return offers, sizes
-
-
-def _read_only(table: Table) -> Table:
-    view = table.view()
-    view.flags.writeable = False
-    return view
 
 
 def _why_no_candidates(histograms: Table, options: SelectionOptions) -> str:
@@ -143,7 +136,7 @@ def _target(
         if not is_held.all():
             is_held = _totals(offers, candidates) > 0
         weights = np.where(
-            is_held, 1.0 if options.class_weights is None else options.class_weights, 0.0
+            is_held, 1 if options.class_weights is None else options.class_weights, 0.0
         )
     shares: Floats = weights / weights.sum()
     return shares

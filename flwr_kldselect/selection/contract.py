@@ -8,20 +8,18 @@ from flwr_kldselect.selection.plan import STOP_REASONS
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
 
 
-def checked_cohort(cohort: object, request: SelectionRequest, name: str) -> tuple[Ints, Ints]:
+def checked_cohort(cohort: Cohort, request: SelectionRequest, name: str) -> tuple[Ints, Ints]:
     """Return the clients and their quotas, or name the rule that the selector broke."""
 
     def require(holds: object, rule: str, value: object) -> None:
         if not holds:
             raise ValueError(f"selector {name} must return {rule}, got {brief(value)}")
 
-    if not isinstance(cohort, Cohort):
-        raise ValueError(f"selector {name} must return a Cohort, got {brief(cohort)}")
+    require(isinstance(cohort, Cohort), "a Cohort", cohort)
     clients = np.asarray(cohort.clients)
     least, most = request.min_clients, request.max_clients
-    require(
-        clients.ndim == 1 and least <= len(clients) <= most, f"{least} to {most} clients", clients
-    )
+    has_size = clients.ndim == 1 and least <= len(clients) <= most
+    require(has_size, f"{least} to {most} clients", clients)
     require(clients.dtype.kind in "iu", "integer row numbers", clients)
     require(len(set(clients.tolist())) == len(clients), "each client once", clients)
     in_range = clients.min() >= 0 and clients.max() < len(request.sizes)
@@ -30,14 +28,10 @@ def checked_cohort(cohort: object, request: SelectionRequest, name: str) -> tupl
     quotas = request.rows(clients) if cohort.quotas is None else np.asarray(cohort.quotas)
     require(quotas.shape == held.shape, f"quotas of shape {held.shape}", quotas.shape)
     require(quotas.dtype.kind in "iu", "integer quotas", quotas.dtype)
-    totals = quotas.sum(axis=1)
-    is_within = ((quotas >= 0) & (quotas <= held)).all() and (
-        totals <= request.sizes[clients]
-    ).all()
-    require(is_within, "quotas within the offers", quotas)
-    require(
-        totals.min() >= request.min_quota, f"quota totals of at least {request.min_quota}", totals
-    )
+    totals, smallest = quotas.sum(axis=1), request.min_quota
+    is_within = (quotas <= held).all() and (totals <= request.sizes[clients]).all()
+    require(is_within and quotas.min() >= 0, "quotas within the offers", quotas)
+    require(totals.min() >= smallest, f"quota totals of at least {smallest}", totals)
     if cohort.stop_reason is not None:
         check_choice("stop reason", cohort.stop_reason, STOP_REASONS)
     return clients.astype(np.int64), quotas.astype(np.int64)

@@ -26,23 +26,21 @@ def as_histograms(histograms: ArrayLike) -> Table:
     except ValueError:
         raise ValueError(_describe_ragged(histograms)) from None
     if table.ndim != 2 or table.size == 0:
-        raise ValueError(
-            "histograms must have one row per client and one column per class, "
-            f"got shape {table.shape}"
-        )
-    if table.dtype.kind not in "iuf":
-        table = _as_numbers(np.asarray(histograms, dtype=object))
+        wanted = "one row per client and one column per class"
+        raise ValueError(f"histograms must have {wanted}, got shape {table.shape}")
     # One pass clears most tables: a negative or a huge count would leave its bits in the union.
-    if table.dtype.kind != "f" and 0 <= int(np.bitwise_or.reduce(table, axis=None)) <= MAX_COUNT:
+    if table.dtype.kind in "iu" and 0 <= int(np.bitwise_or.reduce(table, axis=None)) <= MAX_COUNT:
         return table
-    # NaN fails both comparisons.
-    if not (table.min() >= 0 and float(table.max()) <= MAX_COUNT):
-        wide = table.astype(np.float64)
-        _refuse(table, ~np.isfinite(wide), "must be finite")
-        _refuse(table, wide < 0, "cannot be negative")
-        _refuse(table, wide > MAX_COUNT, f"must be at most {MAX_COUNT:,}")
-    if table.dtype.kind == "f":
-        _refuse(table, table != np.floor(table), "must be whole numbers")
+    if table.dtype.kind not in "iuf":
+        cells = np.asarray(histograms, dtype=object)
+        is_number = np.vectorize(lambda cell: isinstance(cell, Real) and not isinstance(cell, bool))
+        _refuse(cells, ~is_number(cells), "must be numbers")
+        table = cells.astype(np.float64)
+    if not (table.min() >= 0 and float(table.max()) <= MAX_COUNT):  # NaN fails both
+        _refuse(table, ~np.isfinite(table), "must be finite")
+        _refuse(table, table < 0, "cannot be negative")
+        _refuse(table, table.astype(np.float64) > MAX_COUNT, f"must be at most {MAX_COUNT:,}")
+    _refuse(table, table != np.floor(table), "must be whole numbers")
     return table
 
 
@@ -72,19 +70,11 @@ def widen(counts: Table, num_classes: int) -> Table:
     return np.pad(counts, [(0, 0)] * (counts.ndim - 1) + [(0, missing)])
 
 
-def _as_numbers(cells: NDArray[np.object_]) -> Floats:
-    is_number = np.vectorize(lambda cell: isinstance(cell, Real) and not isinstance(cell, bool))
-    _refuse(cells, ~is_number(cells), "must be numbers")
-    return cells.astype(np.float64)
-
-
 def _refuse(table: Table, wrong: Mask, rule: str) -> None:
     if wrong.any():
-        client, label = np.unravel_index(wrong.argmax(), wrong.shape)
-        raise ValueError(
-            f"counts {rule}, but client {client} has "
-            f"{brief(table.item(int(client), int(label)))} for class {label}"
-        )
+        client, label = divmod(int(wrong.argmax()), wrong.shape[1])
+        found = brief(table.item(client, label))
+        raise ValueError(f"counts {rule}, but client {client} has {found} for class {label}")
 
 
 def _describe_ragged(histograms: object) -> str:
@@ -92,8 +82,19 @@ def _describe_ragged(histograms: object) -> str:
     lengths = [len(row) if isinstance(row, Sized) else 1 for row in rows]
     for client, length in enumerate(lengths):
         if length != lengths[0]:
-            return (
-                f"histograms are ragged: client {client} has {length} counts, "
-                f"but client 0 has {lengths[0]}"
-            )
+            found = f"client {client} has {length} counts, but client 0 has {lengths[0]}"
+            return f"histograms are ragged: {found}"
     return f"histograms must be a table of numbers, got {brief(histograms)}"
+
+
+def read_only(table: Table) -> Table:
+    view = table.view()
+    view.flags.writeable = False
+    return view
+
+
+def rearranged(table: Table, rows: Ints) -> Table:
+    """Return these rows, and one of zeros for each -1."""
+    result = np.zeros((len(rows), *table.shape[1:]), table.dtype)
+    result[rows >= 0] = table[rows[rows >= 0]]
+    return result

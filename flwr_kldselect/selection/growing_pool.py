@@ -17,11 +17,9 @@ class ExactPool:
         self._pooled = request.rows(members).sum(axis=0)[held].astype(np.float64)
 
     def divergences(self) -> Floats:
-        """Return the divergence with each outsider."""
         return row_klds(self._offers + self._pooled, self._target)
 
     def add(self, place: int) -> None:
-        """Put this outsider's offer in the pool."""
         self._pooled += self._offers[place]
 
 
@@ -32,9 +30,7 @@ class RoughPool:
     """
 
     def __init__(self, request: SelectionRequest, members: list[int], outsiders: Ints) -> None:
-        scale = np.divide(
-            1, np.sqrt(request.target), np.zeros_like(request.target), where=request.target > 0
-        )
+        scale = 1 / np.sqrt(np.where(request.target > 0, request.target, np.inf))
         self._offers = request.rows(outsiders).astype(np.float32) * scale.astype(np.float32)
         self._sizes = request.sizes[outsiders].astype(np.float64)
         self._squares = np.einsum("ij,ij->i", self._offers, self._offers).astype(np.float64)
@@ -42,12 +38,10 @@ class RoughPool:
         self._total = float(request.sizes[members].sum())
 
     def divergences(self) -> Floats:
-        """Return an estimate of the divergence with each outsider."""
         squares = self._squares + 2 * (self._offers @ self._pooled) + self._pooled @ self._pooled
         estimates: Floats = np.log(np.sqrt(squares) / (self._sizes + self._total))
         return estimates
 
     def add(self, place: int) -> None:
-        """Put this outsider's offer in the pool."""
         self._pooled += self._offers[place]
         self._total += self._sizes[place]

@@ -71,19 +71,13 @@ class SelectionOptions(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.min_clients > self.max_clients:
-            raise ValueError(
-                f"min_clients={self.min_clients} is above max_clients={self.max_clients}"
-            )
-        for name, budget, least in (
-            ("client_budget (which must cover min_quota)", self.client_budget, self.min_quota),
-            (
-                "round_budget (which must cover min_clients x min_quota)",
-                self.round_budget,
-                self.min_clients * self.min_quota,
-            ),
-        ):
-            if budget is not None:
-                check_whole(name, budget, least)
+            least, most = self.min_clients, self.max_clients
+            raise ValueError(f"min_clients={least} is above max_clients={most}")
+        if self.client_budget is not None:
+            check_whole("client_budget (for min_quota)", self.client_budget, self.min_quota)
+        if self.round_budget is not None:
+            least = self.min_clients * self.min_quota
+            check_whole("round_budget (for min_clients x min_quota)", self.round_budget, least)
         self.chooser = _as_selector(DEFAULT_SELECTOR if self.selector is None else self.selector)
         self.class_weights = None if self.target is None else as_class_weights(self.target)
         self.oversampler = _as_oversampling(self.oversampling)
@@ -111,7 +105,6 @@ class SelectionOptions(Checked):
 
     @property
     def selector_name(self) -> str:
-        """Return the selector's name, or its class's."""
         if isinstance(self.selector, str | None):
             return self.selector or DEFAULT_SELECTOR
         return type(self.selector).__name__
@@ -122,10 +115,8 @@ def _as_selector(selector: object) -> Selector:
         return SELECTORS[check_choice("selector", selector, SELECTORS)]
     if isinstance(selector, Selector) and not isinstance(selector, type):
         return selector
-    raise ValueError(
-        f"selector must be one of {', '.join(SELECTORS)}, or an instance with a "
-        f"choose(request) method, got {brief(selector)}"
-    )
+    wanted = f"one of {', '.join(SELECTORS)}, or an instance with a choose(request) method"
+    raise ValueError(f"selector must be {wanted}, got {brief(selector)}")
 
 
 def as_class_weights(target: str | ArrayLike) -> Floats | None:
@@ -133,11 +124,9 @@ def as_class_weights(target: str | ArrayLike) -> Floats | None:
     if isinstance(target, str):
         check_choice("target", target, ("uniform", "federation"))
         return None
-    given = np.asarray(target, dtype=object)
-    if given.ndim != 1:
-        raise ValueError(
-            f"target must be 'uniform', 'federation' or one weight per class, got {brief(target)}"
-        )
+    if (given := np.asarray(target, dtype=object)).ndim != 1:
+        wanted = "'uniform', 'federation' or one weight per class"
+        raise ValueError(f"target must be {wanted}, got {brief(target)}")
     weights = np.array([check_real(f"target[{c}]", w) for c, w in enumerate(given)])
     if not weights.any():
         raise ValueError(f"target needs a weight above 0, got {brief(target)}")

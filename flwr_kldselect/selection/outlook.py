@@ -7,41 +7,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flwr_kldselect.selection.counts import Ints, Table, row_sums
+from flwr_kldselect.selection.candidates import RoundInputs
+from flwr_kldselect.selection.counts import Table, row_sums
 from flwr_kldselect.selection.divergence import kld, missing_classes
-from flwr_kldselect.selection.inputs import RoundInputs
 from flwr_kldselect.selection.options import SelectionOptions
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.planner import plan_round
 from flwr_kldselect.selection.quota_math import drawn_counts
+from flwr_kldselect.selection.state import initial_state
 
 # Smaller clients are left out of the longest wait.
 _LEAST_SIZE = 10
-
-
-@dataclass(frozen=True, eq=False)
-class RoundOutline:
-    """A plan without its state, which is as large as the federation."""
-
-    clients: Ints
-    quotas: Ints
-    kld: float
-    stop_reason: str
-    kept: float
-    missing_classes: tuple[int, ...]
+# In the place of each plan's state, which is as large as the federation.
+_NO_STATE = initial_state(0, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class Outlook:
-    """A run of plans, and what it adds up to."""
-
-    rounds: list[RoundOutline]
-    absent_classes: tuple[int, ...]
+    rounds: list[Plan]
     reached: list[float]
     longest_wait: int
 
     def figures(self) -> dict[str, float]:
-        """Return the figures by which selectors are compared."""
         rounds = self.rounds
         return {
             "mean_kld": float(np.mean([r.kld for r in rounds])),
@@ -53,91 +40,57 @@ class Outlook:
         }
 
 
-def look_ahead(
-    histograms: Table, options: SelectionOptions, num_rounds: int, most_misses: float = math.inf
-) -> Outlook:
-    """Plan ``num_rounds`` rounds, or until more than ``most_misses`` have missed the threshold."""
-    plans = _plans(histograms, options)
-    return _add_up(histograms, ((p, _outline(p)) for p in plans), num_rounds, most_misses)
-
-
-def look_at_fedavg(histograms: Table, options: SelectionOptions, num_rounds: int) -> Outlook:
-    """Return the rounds without the plugin: random clients train on all that they hold.
-
-    Of the options, only the number of seats, the seed and the yardstick carry over.
-    """
-    plain = SelectionOptions(selector="random", max_clients=options.max_clients, seed=options.seed)
-    return _judged(histograms, _plans(histograms, plain), options, num_rounds)
-
-
-def look_through_noise(
-    histograms: Table, told: Table, options: SelectionOptions, num_rounds: int
-) -> Outlook:
-    """Plan on the counts that the clients ``told``, and return what they would really draw."""
-    return _judged(histograms, _plans(told, options), options, num_rounds)
-
-
-def _plans(histograms: Table, options: SelectionOptions) -> Iterator[Plan]:
+def plans_for(histograms: Table, options: SelectionOptions) -> Iterator[Plan]:
     state = None
     while True:
-        plan = plan_round(RoundInputs(histograms, options.client_budget), options, state)
+        yield (plan := plan_round(RoundInputs(histograms, options.client_budget), options, state))
         state = plan.state
-        yield plan
 
 
-def _outline(plan: Plan) -> RoundOutline:
-    return RoundOutline(
-        plan.clients, plan.quotas, plan.kld, plan.stop_reason, plan.kept, plan.missing_classes
-    )
-
-
-def _judged(
-    histograms: Table, plans: Iterator[Plan], options: SelectionOptions, num_rounds: int
-) -> Outlook:
-    """Measure what the clients draw for these plans against the target of the true counts."""
-    target = next(
-        _plans(histograms, replace(options, selector="random", target=options.aim))
-    ).target
-    is_wanted = target > 0
-
-    def outline(plan: Plan) -> RoundOutline:
-        held = histograms[plan.clients].astype(np.int64)
-        drawn = np.array(list(map(drawn_counts, plan.quotas, held)))
-        pooled = drawn.sum(axis=0) * is_wanted
-        # A round without one wanted sample counts as the most uneven that there can be.
-        divergence = kld(pooled, target) if pooled.any() else -math.log(target[is_wanted].min())
-        reason = "max-clients" if len(drawn) == options.max_clients else "exhausted"
-        return RoundOutline(
-            plan.clients,
-            drawn,
-            divergence,
-            "threshold" if divergence < options.kld_threshold else reason,
-            float(np.minimum(drawn, held).sum() / max(held.sum(), 1)),
-            missing_classes(pooled, target),
-        )
-
-    return _add_up(histograms, ((plan, outline(plan)) for plan in plans), num_rounds)
-
-
-def _add_up(
+def look_ahead(
     histograms: Table,
-    planned: Iterator[tuple[Plan, RoundOutline]],
+    options: SelectionOptions,
     num_rounds: int,
     most_misses: float = math.inf,
+    given: Iterator[Plan] | None = None,
 ) -> Outlook:
+    """Plan ``num_rounds`` rounds, or until more than ``most_misses`` have missed the threshold.
+
+    Plans that are ``given`` were made on other counts or options, and are judged by these.
+    """
+    plans = _as_drawn(histograms, given, options) if given else plans_for(histograms, options)
     sizes = row_sums(histograms)
     counted = np.flatnonzero(sizes >= min(_LEAST_SIZE, sizes.max()))
     unseen, total = histograms.astype(np.int64), int(sizes.sum())
     rounds, reached, seen, longest_wait, misses = [], [], 0, 0, 0
-    for plan, outline in itertools.islice(planned, num_rounds):
-        fresh = np.minimum(outline.quotas, unseen[plan.clients])
+    for plan in itertools.islice(plans, num_rounds):
+        fresh = np.minimum(plan.quotas, unseen[plan.clients])
         unseen[plan.clients] -= fresh
         seen += int(fresh.sum())
         reached.append(seen / total)
         wait = plan.state.round - int(plan.state.last_turn[counted].min())
         longest_wait = max(longest_wait, wait)
-        rounds.append(outline)
-        misses += outline.stop_reason != "threshold"
+        rounds.append(replace(plan, state=_NO_STATE))
+        misses += plan.stop_reason != "threshold"
         if misses > most_misses:
             break
-    return Outlook(rounds, plan.absent_classes, reached, longest_wait)
+    return Outlook(rounds, reached, longest_wait)
+
+
+def _as_drawn(counts: Table, plans: Iterator[Plan], options: SelectionOptions) -> Iterator[Plan]:
+    target = next(plans_for(counts, replace(options, selector="random", target=options.aim))).target
+    for plan in plans:
+        held = counts[plan.clients].astype(np.int64)
+        drawn = np.array(list(map(drawn_counts, plan.quotas, held)))
+        pooled = drawn.sum(axis=0) * (target > 0)
+        # A round without one wanted sample counts as the most uneven that there can be.
+        divergence = kld(pooled, target) if pooled.any() else -math.log(target[target > 0].min())
+        reason = "max-clients" if len(drawn) == options.max_clients else "exhausted"
+        yield replace(
+            plan,
+            quotas=drawn,
+            kld=divergence,
+            stop_reason="threshold" if divergence < options.kld_threshold else reason,
+            kept=float(np.minimum(drawn, held).sum() / max(held.sum(), 1)),
+            missing_classes=missing_classes(pooled, target),
+        )

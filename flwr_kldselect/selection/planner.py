@@ -6,18 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flwr_kldselect.checks import Unchecked, brief, check_whole, taking
-from flwr_kldselect.selection.candidates import build_request
+from flwr_kldselect.selection.candidates import RoundInputs, build_request
 from flwr_kldselect.selection.contract import checked_cohort
 from flwr_kldselect.selection.counts import Ints, as_histograms
+from flwr_kldselect.selection.cutting import within_budget
 from flwr_kldselect.selection.divergence import kld, missing_classes
-from flwr_kldselect.selection.history import History
-from flwr_kldselect.selection.inputs import RoundInputs
 from flwr_kldselect.selection.options import SelectionOptions
 from flwr_kldselect.selection.oversampling import next_decay, raise_counts
 from flwr_kldselect.selection.plan import Plan
-from flwr_kldselect.selection.pool_cutter import PoolCutter
-from flwr_kldselect.selection.quota_math import turn_sizes
-from flwr_kldselect.selection.request import SelectionRequest
+from flwr_kldselect.selection.request import History
 from flwr_kldselect.selection.state import SelectionState, advance, initial_state
 
 
@@ -89,10 +86,6 @@ def select(given: _Arguments) -> Plan:
     history : History, optional
         The clients' latest losses and times, for a selector that reads them.
 
-    Returns
-    -------
-    Plan
-
     Raises
     ------
     ValueError
@@ -100,8 +93,7 @@ def select(given: _Arguments) -> Plan:
 
     References
     ----------
-    M. Seol and T. Kim, "Performance Enhancement in Federated Learning by Reducing
-    Class Imbalance of Non-IID Data", Sensors 23(3):1152, 2023.
+    M. Seol and T. Kim, Sensors 23(3):1152, 2023, doi:10.3390/s23031152.
 
     Examples
     --------
@@ -135,7 +127,7 @@ def plan_round(
     if options.round_budget is not None and quotas.sum() > options.round_budget:
         if kld(quotas.sum(axis=0), request.target) < options.kld_threshold:
             reason = "round-budget"
-        quotas = _within_budget(request, clients, quotas, options.round_budget)
+        quotas = within_budget(request, clients, quotas, options.round_budget)
 
     held = histograms[clients].astype(np.int64)
     if options.oversampler and decay is not None:
@@ -145,7 +137,7 @@ def plan_round(
     scarcest = np.flatnonzero(target)[(pooled[target > 0] / target[target > 0]).argmin()]
     if histograms[capped, scarcest].any():
         reason = "max-participation"
-    turns = turn_sizes(request.sizes[clients], request)
+    had_turn = quotas.sum(axis=1) >= request.turn_sizes(clients)
     is_wanted = True if options.class_weights is None else options.class_weights > 0
     return Plan(
         clients=clients,
@@ -156,7 +148,7 @@ def plan_round(
         target=target,
         missing_classes=missing_classes(pooled, target),
         absent_classes=tuple(np.flatnonzero((target == 0) & is_wanted).tolist()),
-        state=advance(state, clients, quotas, quotas.sum(axis=1) >= turns, decay),
+        state=advance(state, clients, quotas, had_turn, decay),
     )
 
 
@@ -169,9 +161,7 @@ def _as_limits(budgets: ArrayLike | None, num_clients: int) -> Ints:
         )
     if given.dtype.kind == "i" and given.min() >= 0:
         return given.astype(np.int64, copy=False)
-    return np.array(
-        [check_whole(f"client_budget[{k}]", n, 0) for k, n in enumerate(given.tolist())]
-    )
+    return np.array([check_whole(f"client_budget[{k}]", n, 0) for k, n in enumerate(given)])
 
 
 def _check_history(history: object, num_clients: int) -> None:
@@ -180,9 +170,7 @@ def _check_history(history: object, num_clients: int) -> None:
     for name, array in vars(history).items():
         shape = (np.size(array) if name == "round_losses" else num_clients,)
         if not isinstance(array, np.ndarray) or array.shape != shape:
-            raise ValueError(
-                f"history.{name} must be an array of shape {shape}, got {brief(array)}"
-            )
+            raise ValueError(f"history.{name} must have shape {shape}, got {brief(array)}")
 
 
 def _matching_state(state: object, shape: tuple[int, ...]) -> SelectionState:
@@ -196,12 +184,3 @@ def _matching_state(state: object, shape: tuple[int, ...]) -> SelectionState:
             "Keep a row of zeros for a client that is away"
         )
     return state
-
-
-def _within_budget(request: SelectionRequest, clients: Ints, quotas: Ints, budget: int) -> Ints:
-    reserves = np.minimum(turn_sizes(request.sizes[clients], request), quotas.sum(axis=1))
-    cutter = PoolCutter(quotas, reserves, request, budget)
-    unseen = request.holdings[clients].astype(np.int64) - request.state.asked[clients].astype(
-        np.int64
-    )
-    return cutter.quotas(cutter.deepest, unseen)

@@ -3,27 +3,9 @@
 import numpy as np
 
 from flwr_kldselect.selection.counts import Floats, Ints, Table
-from flwr_kldselect.selection.request import SelectionRequest
 
-_TURN_SAMPLES = 10
-_TURN_SHARE = 0.1
 # The plugin chooses no smaller quota, since a gradient on a few samples shows each of them.
 LEAST_QUOTA = 8
-
-
-def turn_sizes(sizes: Ints, request: SelectionRequest) -> Ints:
-    """Return the least quota that is a turn, not a token, for a cohort of these sizes.
-
-    It is a tenth of the client's offer, and at least 10 samples. A low ``min_keep`` or
-    a tight round budget lowers it, so that turns leave room for balance.
-    """
-    share = min(_TURN_SHARE, request.min_keep / 2)
-    turns = np.maximum(_TURN_SAMPLES, np.ceil(share * sizes).astype(np.int64))
-    if request.round_budget is not None:
-        each = request.round_budget // len(sizes)
-        turns = np.minimum(turns, max(each // 2, min(each, LEAST_QUOTA)))
-    least: Ints = np.minimum(sizes, np.maximum(turns, request.min_quota))
-    return least
 
 
 def cut_to(pools: Ints, target: Floats, totals: Floats) -> Floats:

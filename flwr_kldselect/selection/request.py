@@ -1,40 +1,64 @@
 """The interface between ``select`` and a selector."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Generic, Protocol, Self, TypeVar, cast, runtime_checkable
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, Self, cast, runtime_checkable
 
 import numpy as np
 
-from flwr_kldselect.selection.counts import Floats, Ints, Table, column_sums
-from flwr_kldselect.selection.history import History
+from flwr_kldselect.selection.counts import (
+    Floats,
+    Ints,
+    Mask,
+    Table,
+    column_sums,
+    read_only,
+    row_sums,
+)
+from flwr_kldselect.selection.quota_math import LEAST_QUOTA, cap_rows, cut_to
 from flwr_kldselect.selection.state import SelectionState
 
-_Value = TypeVar("_Value")
 # For more than one row in so many, the whole table is worked out, and kept.
 _FEW = 64
+_TURN_SAMPLES, _TURN_SHARE = 10, 0.1
 
 
-class _Deferred(Generic[_Value]):
-    """A field that may be given as a function, which runs if the field is ever read."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class History:
+    """What came of earlier rounds. All but ``round_losses`` have an entry for each client.
 
-    def __init__(self, *, is_optional: bool = False) -> None:
-        self._is_optional = is_optional
+    Attributes
+    ----------
+    rounds : ndarray
+        The round in which it was last asked to train, or 0.
+    has_failed : ndarray
+        Whether it gave no usable update then.
+    samples, losses, seconds : ndarray
+        The weight, the train loss and the time of its last usable update. NaN where unknown.
+    round_losses : ndarray
+        For each round that had a cohort, its members' samples times their losses, summed.
+    """
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+    rounds: Ints
+    has_failed: Mask
+    samples: Floats
+    losses: Floats
+    seconds: Floats
+    round_losses: Floats
 
-    def __get__(self, request: object, owner: type | None = None) -> _Value:
-        if request is None:  # dataclass asks for the default
-            if self._is_optional:
-                return cast("_Value", None)
-            raise AttributeError
-        if callable(value := vars(request)[self._name]):
-            value = vars(request)[self._name] = value()
-        return cast("_Value", value)
-
-    def __set__(self, request: object, value: _Value | Callable[[], _Value] | None) -> None:
-        vars(request)[self._name] = value
+    @classmethod
+    def blank(cls, num_clients: int) -> Self:
+        """Return the history before round 1, whose arrays are read-only."""
+        unknown = np.broadcast_to(np.nan, num_clients)
+        return cls(
+            rounds=np.broadcast_to(np.int64(0), num_clients),
+            has_failed=np.broadcast_to(np.False_, num_clients),
+            samples=unknown,
+            losses=unknown,
+            seconds=unknown,
+            round_losses=np.zeros(0),
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,8 +95,6 @@ class SelectionRequest:
         Whether the target is ``federation``, under which all samples should count alike.
     """
 
-    # Cutting a million clients to their budgets takes longer than a whole plan.
-    offers: _Deferred[Table] = _Deferred()
     sizes: Ints
     candidates: Ints
     target: Floats
@@ -84,27 +106,24 @@ class SelectionRequest:
     round_budget: int | None
     state: SelectionState
     rng: np.random.Generator
-    holdings: Table = field(default=cast("Table", None))
-    limits: Ints | None = None
-    history: _Deferred[History] = _Deferred(is_optional=True)
-    is_own_mix: bool = False
-    # Gives some rows of ``offers`` without working out the others.
-    _cut_rows: Callable[[Ints], Ints] | None = field(default=None, repr=False)
+    holdings: Table
+    limits: Ints | None
+    history: History
+    is_own_mix: bool
 
-    def __post_init__(self) -> None:
-        if self.holdings is None:
-            object.__setattr__(self, "holdings", self.offers)
-        if vars(self)["history"] is None:
-            vars(self)["history"] = History.blank(len(self.sizes))
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "offers": self.offers, "history": self.history, "_cut_rows": None}
+    @cached_property
+    def offers(self) -> Table:
+        # On demand, since cutting a million clients to their budgets takes longer than a plan.
+        if self.limits is None:
+            return self.holdings
+        return read_only(self._cut(np.arange(len(self.sizes))))
 
     def without(self, clients: Ints) -> Self:
         """Return the same question, in which these clients may not be picked."""
-        sizes = self.sizes.copy()
+        other, sizes = copy.copy(self), self.sizes.copy()
         sizes[clients] = 0
-        return type(self)(**{**vars(self), "sizes": sizes, "candidates": np.flatnonzero(sizes)})
+        vars(other).update(sizes=sizes, candidates=np.flatnonzero(sizes))
+        return other
 
     @property
     def width(self) -> int:
@@ -119,18 +138,46 @@ class SelectionRequest:
 
     def rows(self, clients: Ints | list[int]) -> Ints:
         """Return these clients' offers as int64, one row each."""
-        if cut := self._cutter_for(clients):
-            return cut(np.asarray(clients, np.int64))
+        if self._cuts_singly(clients):
+            return self._cut(np.asarray(clients, np.int64))
         return self.offers[clients].astype(np.int64, copy=False)
 
-    def of_class(self, label: int, clients: Ints) -> Table:
+    def of_class(self, label: int, rows: Ints) -> Table:
         """Return what these clients offer of one class."""
-        cut = self._cutter_for(clients)
-        return cut(clients)[:, label] if cut else self.offers[clients, label]
+        return self._cut(rows)[:, label] if self._cuts_singly(rows) else self.offers[rows, label]
 
-    def _cutter_for(self, clients: Ints | list[int]) -> Callable[[Ints], Ints] | None:
+    @cached_property
+    def _are_apart(self) -> bool:
+        """One budget for all deals its odd samples on from row to row, and so needs them all."""
+        return self.limits is not None and bool(np.ptp(self.limits))
+
+    def _cuts_singly(self, clients: Ints | list[int]) -> bool:
         is_few = np.ndim(clients) == 1 and len(clients) * _FEW < len(self.sizes)
-        return self._cut_rows if is_few and callable(vars(self)["offers"]) else None
+        return is_few and "offers" not in vars(self) and self._are_apart
+
+    def _cut(self, rows: Ints) -> Ints:
+        cut = self.holdings[rows].astype(np.int64, copy=False)
+        is_over = row_sums(cut) > cast("Ints", self.limits)[rows]
+        held, sizes, apart = cut[is_over], self.sizes[rows[is_over]], self._are_apart
+        skips = row_sums(self.state.asked[rows[is_over]]) + apart * rows[is_over]
+        whole = cut_to(held, self.target, sizes.astype(np.float64)).astype(np.int64)
+        cut[is_over] = whole + cap_rows(
+            held - whole, sizes - row_sums(whole), skips, are_apart=apart
+        )
+        return cut
+
+    def turn_sizes(self, clients: Ints | list[int]) -> Ints:
+        """Return the least quota that is a turn, and not a token, for each member of a cohort.
+
+        A low ``min_keep`` or a tight round budget lowers it, so that turns leave room for balance.
+        """
+        sizes, share = self.sizes[clients], min(_TURN_SHARE, self.min_keep / 2)
+        turns = np.maximum(_TURN_SAMPLES, np.ceil(share * sizes).astype(np.int64))
+        if self.round_budget is not None:
+            each = self.round_budget // len(sizes)
+            turns = np.minimum(turns, max(each // 2, min(each, LEAST_QUOTA)))
+        least: Ints = np.minimum(sizes, np.maximum(turns, self.min_quota))
+        return least
 
 
 @dataclass(frozen=True, eq=False)

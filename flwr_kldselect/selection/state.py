@@ -7,10 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from flwr_kldselect.selection.counts import Ints, Mask, Table, widen
+from flwr_kldselect.selection.counts import Ints, Mask, Table, rearranged, widen
 
-_CLIENT_FIELDS = ("last_turn", "last_pick", "picks", "asked")
-_ARRAY_FIELDS = (*_CLIENT_FIELDS, "last_pooled")
+_ARRAY_FIELDS = ("last_turn", "last_pick", "picks", "asked", "last_pooled")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,36 +67,21 @@ class SelectionState:
                 "release reads format 1: upgrade flwr-kldselect"
             )
         fields = {name: arrays[name] for name in _ARRAY_FIELDS}
-        clients, classes = fields["picks"].size, fields["last_pooled"].size
-        shapes = {"asked": (clients, classes), "last_pooled": (classes,)}
-        for name, array in fields.items():
-            if array.dtype.kind != "u" or array.shape != shapes.get(name, (clients,)):
-                raise ValueError(
-                    f"the saved selection state is damaged: {name!r} is "
-                    f"{array.dtype} of shape {array.shape}"
-                )
+        for name, shape in _shapes(fields["picks"].size, fields["last_pooled"].size).items():
+            if (array := fields[name]).dtype.kind != "u" or array.shape != shape:
+                found = f"{name!r} is {array.dtype} of shape {array.shape}"
+                raise ValueError(f"the saved selection state is damaged: {found}")
         decay = float(arrays["decay"][0]) if arrays["decay"].size else None
         return cls(round=int(arrays["round"]), decay=decay, **fields)
 
 
 def initial_state(num_clients: int, num_classes: int) -> SelectionState:
-    """Return the state before round 1."""
-    return SelectionState(
-        round=0,
-        last_turn=np.zeros(num_clients, np.uint8),
-        last_pick=np.zeros(num_clients, np.uint8),
-        picks=np.zeros(num_clients, np.uint8),
-        asked=np.zeros((num_clients, num_classes), np.uint8),
-        last_pooled=np.zeros(num_classes, np.uint8),
-    )
+    shapes = _shapes(num_clients, num_classes)
+    return SelectionState(round=0, decay=None, **{n: np.zeros(s, "u1") for n, s in shapes.items()})
 
 
 def advance(
-    state: SelectionState,
-    clients: Ints,
-    quotas: Ints,
-    had_turn: Mask,
-    decay: float | None,
+    state: SelectionState, clients: Ints, quotas: Ints, had_turn: Mask, decay: float | None
 ) -> SelectionState:
     """Return the state after a round with this cohort."""
     now = np.array(state.round + 1)
@@ -113,23 +97,16 @@ def advance(
     )
 
 
-def realign(
-    state: SelectionState, old_rows: Ints, num_classes: int, newcomer_turn: int
-) -> SelectionState:
-    """Return the state for a changed table, whose rows were ``old_rows`` (-1: new)."""
-    known = old_rows >= 0
-    fields = {}
-    for name in _CLIENT_FIELDS:
-        old = getattr(state, name)
-        fields[name] = np.zeros((len(old_rows), *old.shape[1:]), old.dtype)
-        fields[name][known] = old[old_rows[known]]
+def realign(state: SelectionState, old_rows: Ints, width: int, first_turn: int) -> SelectionState:
+    """Return the state for a changed table, whose rows were ``old_rows``, or -1 if they are new."""
+    turns = rearranged(state.last_turn, old_rows)
     return replace(
         state,
-        last_turn=_with(fields["last_turn"], np.flatnonzero(~known), np.array(newcomer_turn)),
-        last_pick=fields["last_pick"],
-        picks=fields["picks"],
-        asked=widen(fields["asked"], num_classes),
-        last_pooled=widen(state.last_pooled, num_classes),
+        last_turn=_with(turns, np.flatnonzero(old_rows < 0), np.array(first_turn)),
+        last_pick=rearranged(state.last_pick, old_rows),
+        picks=rearranged(state.picks, old_rows),
+        asked=widen(rearranged(state.asked, old_rows), width),
+        last_pooled=widen(state.last_pooled, width),
     )
 
 
@@ -139,3 +116,8 @@ def _with(array: Table, rows: Ints, values: Ints) -> Table:
     updated = array.astype(np.promote_types(array.dtype, needed))
     updated[rows] = values
     return updated
+
+
+def _shapes(clients: int, classes: int) -> dict[str, tuple[int, ...]]:
+    own = {"asked": (clients, classes), "last_pooled": (classes,)}
+    return {name: own.get(name, (clients,)) for name in _ARRAY_FIELDS}

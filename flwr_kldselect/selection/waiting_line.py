@@ -17,12 +17,8 @@ _SCARCE_CLASSES = 16
 class WaitingLine:
     """The candidates by falling wait, ties in random order.
 
-    Attributes
-    ----------
-    whole : ndarray
-        Every candidate, or in a large federation the first few hundred.
-    front : ndarray
-        The longer-waiting half, or in a large federation a few times the cohort.
+    ``whole`` has all, and ``front`` the longer-waiting half. In a large federation they have
+    the first few hundred, and a few times the cohort.
     """
 
     def __init__(self, request: SelectionRequest) -> None:

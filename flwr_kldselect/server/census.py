@@ -20,6 +20,8 @@ _FIRST_RETRIES = 10.0
 # Nodes go on registering while the first queries are out.
 _PASSES = 3
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_ALL_ZERO = "the other histograms are all zero"
+_WAITING = "KLDSelect: waiting up to %g s for %s, found %d"
 
 
 class FederationError(RuntimeError):
@@ -27,19 +29,13 @@ class FederationError(RuntimeError):
 
 
 class Census:
-    """Queries nodes for their histograms, and enrols those that answer well.
-
-    Attributes
-    ----------
-    timeout : float
-        A cap on every wait, which ``start`` sets to its own timeout.
-    """
+    """Queries nodes for their histograms, and enrols those that answer well."""
 
     def __init__(
         self, options: ServerOptions, state: State, roster: Roster, channel: Channel
     ) -> None:
         self._options, self._state, self._roster, self._channel = options, state, roster, channel
-        self.timeout = math.inf
+        self.timeout = math.inf  # a cap on every wait
         self.health: Health[NodeId] = Health("the histogram query")
         self.connected: set[NodeId] = set()
         self.listed: list[NodeId] = []
@@ -83,11 +79,11 @@ class Census:
         roster, needed = self._roster, self._options.min_clients
         if roster.num_with_data() >= needed:
             return True
+        is_all_there = len(roster.node_of) == len(self.connected) == len(self._state.keys)
+        if is_all_there and roster.has_spent_nodes():  # which no wait mends
+            return False
         limit = min(self._options.wait_timeout, self.timeout, patience)
-        logger.info(
-            "KLDSelect: waiting up to %g s for %d nodes with data, found %d",
-            *(limit, needed, roster.num_with_data()),
-        )
+        logger.info(_WAITING, limit, f"{needed} nodes with data", roster.num_with_data())
         began, next_retry = time.monotonic(), 0.0
         while (waited := time.monotonic() - began) < limit:
             self._look()
@@ -105,7 +101,6 @@ class Census:
         return False
 
     def why_no_cohort(self) -> str:
-        """Say why ``await_cohort`` has not helped."""
         found, needed = self._roster.num_with_data(), self._options.min_clients
         cause = (
             f"expected at least {needed} nodes with data for the target, but "
@@ -113,10 +108,11 @@ class Census:
         )
         if found >= needed and (share := self._options.max_participation):
             cause += f", of which max_participation={share:g} leaves too few"
-        return cause
+        return cause + (
+            f". For one or more, {protocol.BUDGET_SPENT}" if self._roster.has_spent_nodes() else ""
+        )
 
     def ask_again(self, node_id: NodeId) -> None:
-        """Make a node due for a query."""
         self._answered_in.pop(node_id, None)
         self._strangers.pop(node_id, None)
         self._strangers[node_id] = None
@@ -138,24 +134,22 @@ class Census:
         answers = self._collect(self._due())
         for _ in range(_PASSES):
             self._await_registration(needed, began, is_settling=True)
-            late = [node_id for node_id in self._due() if node_id not in answers]
-            if not late:
+            if not (late := [node_id for node_id in self._due() if node_id not in answers]):
                 break
             answers |= self._collect(late, len(answers))
         self._absorb({n: answer for n, answer in answers.items() if n in self.connected})
         advice = self._channel.advice(self._last_cause)
         if not self.await_cohort(0 if advice else _FIRST_RETRIES):
+            why = roster.has_spent_nodes() and protocol.BUDGET_SPENT
             raise FederationError(
                 f"expected histograms from {len(self.connected)} nodes, and needed at least "
                 f"{options.min_clients} with data, but found {roster.num_with_data()}. The last "
-                f"failure: {self._last_cause or self._roster.why_no_data()}{advice}"
+                f"failure: {self._last_cause or why or _ALL_ZERO}{advice}"
             )
-        found, expected = len(roster.node_of), max(len(self.connected), returning)
-        if found < expected:
+        if (found := len(roster.node_of)) < (expected := max(len(self.connected), returning)):
             logger.warning(
-                "KLDSelect: expected histograms from %d nodes, but found %d. The others "
-                "join when they answer",
-                *(expected, found),
+                f"KLDSelect: expected histograms from {expected} nodes, but found {found}. The "
+                "others join when they answer"
             )
         if is_resumed and any(key == str(n) for n, key in roster.key_of.items()):
             logger.warning(
@@ -167,9 +161,7 @@ class Census:
         """Wait until enough nodes are connected, and if asked, until no more are coming."""
         limit, found = min(self._options.wait_timeout, self.timeout), len(self.connected)
         if found < needed:
-            logger.info(
-                "KLDSelect: waiting up to %g s for %d nodes, found %d", limit, needed, found
-            )
+            logger.info(_WAITING, limit, f"{needed} nodes", found)
         while True:
             self._look()
             found, now = len(self.connected), time.monotonic()
@@ -210,8 +202,7 @@ class Census:
 
     def _look(self) -> None:
         """Note who has come and gone."""
-        listed = self._channel.node_ids()
-        if listed == self.listed:
+        if (listed := self._channel.node_ids()) == self.listed:
             return
         connected = set(listed)
         if len(connected) > self._most_connected:
@@ -241,7 +232,7 @@ class Census:
         return min(self._options.query_timeout, self.timeout)
 
     def _send(self, node_ids: list[NodeId]) -> None:
-        query = protocol.encode_query(self._options.num_classes)
+        query = protocol.encode(protocol.Query(self._options.num_classes))
         self._channel.send(node_ids, query, self._query_time)
         self._deadlines.update(dict.fromkeys(node_ids, time.monotonic() + self._query_time))
 
@@ -250,8 +241,7 @@ class Census:
         answers, now = self._channel.receive(), time.monotonic()
         if late := [n for n, end in self._deadlines.items() if now >= end and n not in answers]:
             self._channel.abandon(late)
-            silence = Failure(f"no reply within {self._query_time:g} s")
-            answers |= dict.fromkeys(late, silence)
+            answers |= dict.fromkeys(late, Failure(f"no reply within {self._query_time:g} s"))
         for node_id in answers:
             self._deadlines.pop(node_id, None)
         return answers
@@ -264,7 +254,7 @@ class Census:
                 failures[node_id] = answer
                 continue
             try:
-                histograms[node_id] = protocol.decode_histogram(answer)
+                histograms[node_id] = protocol.decode(protocol.Histogram, answer)
             except ValueError as error:
                 refused[node_id] = str(error)
         refused |= self._roster.enrol(histograms)

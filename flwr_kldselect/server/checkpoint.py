@@ -1,7 +1,6 @@
 """The checkpoint file: named parts, as a JSON header and plain arrays in one ``.npz``."""
 
 import json
-import tempfile
 from collections.abc import Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from flwr_kldselect.files import atomic_write, locked, remove_drafts
+from flwr_kldselect.files import atomic_write, locked
 from flwr_kldselect.selection.counts import Table
 
 _KIND = "flwr-kldselect checkpoint"
@@ -46,7 +45,6 @@ class Part:
         )
 
     def as_table(self) -> Table:
-        """Return the table that ``of_table`` was given."""
         table: Table = np.zeros(self.facts["shape"], self.facts["dtype"])
         table.put(self.arrays["places"].astype(np.int64), self.arrays["counts"])
         return table
@@ -61,16 +59,10 @@ def claimed(path: Path) -> Iterator[None]:
     """Be the only writer of a checkpoint, or raise ``CheckpointError`` at once."""
     with ExitStack() as stack:
         try:
-            if path.is_dir():
-                raise IsADirectoryError("it is a folder")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
             stack.enter_context(locked(path))
-            remove_drafts(path)
         except TimeoutError:
-            raise CheckpointError(
-                f"{path} is in use by another run. Wait for that to end, or use another file"
-            ) from None
+            remedy = "Wait for that to end, or use another file"
+            raise CheckpointError(f"{path} is in use by another run. {remedy}") from None
         except OSError as error:
             raise _UnwritableError(f"the checkpoint {path} cannot be written: {error}") from error
         yield
@@ -133,7 +125,6 @@ def _check_header(path: Path, header: Header) -> None:
 
 
 def check_settings(path: Path, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """Refuse to resume with other settings than the checkpoint's."""
     # Settings that a later release adds are not in older files, and are not compared.
     for name, saved in stored.items():
         now = settings[name]

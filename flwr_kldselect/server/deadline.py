@@ -68,16 +68,13 @@ class Deadline:
                 if min(member.seconds or 0, least_seconds) > self._seconds:
                     late[member.client] = member.seconds or 0
             elif member.status == "silent" and self._pace_of(member).note_silence(quota):
-                logger.info(
-                    "KLDSelect: %s did not reply to a quota of %d, so its limit is lowered",
-                    *(self._roster.name_by_key(member.client), quota),
-                )
+                text = "KLDSelect: %s did not reply to a quota of %d, so its limit is lowered"
+                logger.info(text, self._roster.name_by_key(member.client), quota)
                 if quota > self._least:
                     verdicts[member.client] = None
         for key in self._dispensable(late) if late else ():
-            verdicts[key] = Failure(
-                f"it took {late[key]:.3g} s, and even the least quota would be late"
-            )
+            cause = f"it took {late[key]:.3g} s, and even the least quota would be late"
+            verdicts[key] = Failure(cause)
         return verdicts
 
     def note_lost_round(self, members: Sequence[MemberOutcome], quotas: Sequence[int]) -> None:

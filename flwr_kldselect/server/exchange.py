@@ -29,34 +29,22 @@ class Exchange(Protocol[Message]):
     It may return one sum for several nodes, as replies that share their arrays.
     """
 
-    def __call__(self, orders: Sequence[Order[Message]]) -> Iterable[Message]:
-        """Return the replies that have come in time."""
+    def __call__(self, orders: Sequence[Order[Message]]) -> Iterable[Message]: ...
 
 
 @dataclass(frozen=True)
 class Reply:
-    """What a node has sent back, unchecked.
+    """What a node has sent back, unchecked."""
 
-    Attributes
-    ----------
-    message
-        Flower's own form of it, for the wrapped strategy.
-    metrics, arrays, sent : mapping
-        By the name of their record: its metrics, its arrays, and the arrays that it was sent.
-    work, histogram : mapping
-        The plugin's own fields. ``work`` lacks those that this API cannot carry.
-    oddity : str or None
-        Why its arrays cannot be read, if they have the app's own encoding.
-    got_whole_model : bool
-    """
-
-    message: Any
+    message: Any  # Flower's own form of it, for the wrapped strategy
+    # By the name of their record.
     metrics: Mapping[str, Mapping[str, Any]]
     arrays: Mapping[str, Encoded] = field(default_factory=dict)
     sent: Mapping[str, Encoded] = field(default_factory=dict)
+    # The plugin's own fields. ``work`` lacks those that this API cannot carry.
     work: Mapping[str, object] = field(default_factory=dict)
     histogram: Mapping[str, object] | None = None
-    oddity: str | None = None
+    oddity: str | None = None  # why its arrays cannot be read
     got_whole_model: bool = True
 
 
@@ -83,11 +71,9 @@ class Channel(Protocol):
     def window(self) -> int | None:
         """Return the most queries to have in flight in the pre-round, if any limit."""
 
-    def node_ids(self) -> list[NodeId]:
-        """Return the nodes that are connected now."""
+    def node_ids(self) -> list[NodeId]: ...
 
-    def send(self, node_ids: list[NodeId], query: Fields, timeout: float) -> None:
-        """Send the query to these nodes."""
+    def send(self, node_ids: list[NodeId], query: Fields, timeout: float) -> None: ...
 
     def receive(self) -> dict[NodeId, Answer]:
         """Return the answers that have arrived since the last call."""

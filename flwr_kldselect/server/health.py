@@ -58,7 +58,6 @@ class Health(Generic[_Node]):
         failures: Mapping[_Node, Failure],
         name: Callable[[_Node], str],
     ) -> None:
-        """Take in how the nodes that were asked together did."""
         before = self.signs_of_life
         if successes:
             self.note_sign_of_life()
@@ -69,13 +68,10 @@ class Health(Generic[_Node]):
             streak = self.streaks.setdefault(node, _Streak(before))
             self._fail(node, streak, now)
             streak.failed_with_all = not successes
-            (logger.warning if is_new else logger.info if streak.rest else logger.debug)(
-                "KLDSelect: %s is set aside for %s after %s: %s",
-                name(node),
-                f"{streak.rest} more rounds" if streak.rest else "this round",
-                self.activity,
-                failure.cause,
-            )
+            say = logger.warning if is_new else logger.info if streak.rest else logger.debug
+            rest = f"{streak.rest} more rounds" if streak.rest else "this round"
+            text = "KLDSelect: %s is set aside for %s after %s: %s"
+            say(text, name(node), rest, self.activity, failure.cause)
 
     def note_sign_of_life(self) -> None:
         """Take note that the fleet works, so that the next failures are the nodes' own."""
@@ -83,11 +79,7 @@ class Health(Generic[_Node]):
 
     def resting(self, now: int) -> list[_Node]:
         """Return the nodes at rest in this round, those whose rest ends first at the front."""
-        ends = {
-            node: streak.rests_until
-            for node, streak in self.streaks.items()
-            if now <= streak.rests_until
-        }
+        ends = {node: s.rests_until for node, s in self.streaks.items() if now <= s.rests_until}
         return sorted(ends, key=ends.__getitem__)
 
     def in_doubt(self, now: int) -> list[_Node]:
@@ -105,7 +97,6 @@ class Health(Generic[_Node]):
         return sorted(tried, key=tried.__getitem__)
 
     def failing(self) -> Collection[_Node]:
-        """Return the nodes whose latest attempt failed."""
         return self.streaks.keys()
 
     def give_early_chance(self, nodes: Iterable[_Node], now: int) -> None:
@@ -120,7 +111,6 @@ class Health(Generic[_Node]):
             streak.rests_until = 0
 
     def forget(self, nodes: Iterable[_Node]) -> None:
-        """Drop the records of nodes that are gone."""
         for node in nodes:
             self.streaks.pop(node, None)
             self.own_chances.pop(node, None)

@@ -14,7 +14,7 @@ from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief
 from flwr_kldselect.log import listing, logger
 from flwr_kldselect.report.records import Line
-from flwr_kldselect.selection.inputs import RoundInputs
+from flwr_kldselect.selection.candidates import RoundInputs
 from flwr_kldselect.selection.plan import STOP_REASONS
 from flwr_kldselect.selection.selectors.balanced import Balanced
 from flwr_kldselect.selection.selectors.oort import Oort
@@ -35,22 +35,13 @@ _TURN_CHECK_ROUNDS, _MOST_NAMED = 10, 100
 
 
 class Journal:
-    """Reads what happens in a round. Nothing here has a say in a plan.
-
-    Attributes
-    ----------
-    latest : RoundReport
-    reports : dict
-        The latest rounds that had a cohort.
-    last_failure : str
-        The cause of the latest round that failed, or else of one that was skipped.
-    """
+    """Reads what happens in a round. Nothing here has a say in a plan."""
 
     def __init__(self, options: ServerOptions, state: State, roster: Roster) -> None:
         self._options, self._state, self._roster = options, state, roster
-        self.latest = RoundReport.skipped(0, "no round has been planned")
-        self.reports: dict[int, RoundReport] = {}
-        self.last_failure = ""
+        self.latest = RoundReport(server_round=0, status="skipped")
+        self.reports: dict[int, RoundReport] = {}  # of the latest rounds that had a cohort
+        self.last_failure = ""  # of the latest round that failed, or else of a skipped one
         self.log: RunLog | None = None
         self._absent: set[int] = set()
         self._warned: set[str] = set()
@@ -62,18 +53,15 @@ class Journal:
         return bool(self.last_failure) and not self._state.tally["trained"]
 
     def warn_once(self, topic: str, text: str) -> None:
-        """Log a warning, unless there has been one on this topic."""
         if topic not in self._warned:
             self._warned.add(topic)
             logger.warning("KLDSelect: %s", text)
 
     def begin_round(self) -> None:
-        """Start the round's clock."""
         self._began = time.monotonic()
         self._evaluation_failures: dict[str, str] = {}
 
     def note_plan(self, report: RoundReport) -> None:
-        """Log a round's plan."""
         self._keep(report)
         logger.info(
             f"KLDSelect round {report.server_round}: {len(report.clients)} clients, "
@@ -83,10 +71,8 @@ class Journal:
             f"stopped: {report.stop_reason} ({STOP_REASONS[report.stop_reason]})"
         )
         if newly_absent := sorted(set(report.absent_classes) - self._absent):
-            logger.warning(
-                "KLDSelect: no available node holds class %s, so the target leaves it out",
-                listing(newly_absent),
-            )
+            text = "KLDSelect: no available node holds class %s, so the target leaves it out"
+            logger.warning(text, listing(newly_absent))
         self._absent = set(report.absent_classes)
 
     def note_update(self, node_id: NodeId, update: Update, total: int) -> None:
@@ -132,7 +118,8 @@ class Journal:
 
     def note_outcome(self, report: RoundReport) -> None:
         """Count a round, and log how it fell short of its plan."""
-        number, cause = report.server_round, report.cause
+        number, cause, realised = report.server_round, report.cause, report.realised_kld
+        asked, found = len(report.clients), len(report.replied)
         self._keep(report)
         self._state.tally[report.status] += 1
         if report.status == "failed" or (not self.last_failure and cause != IDLE):
@@ -142,22 +129,17 @@ class Journal:
             say("KLDSelect: round %d is skipped: %s", number, cause)
         elif report.status == "failed":
             logger.warning("KLDSelect round %d keeps the model: %s", number, cause)
-        elif report.realised_kld is not None and (
-            len(report.replied) < len(report.clients) or report.realised_kld > report.kld + 1e-4
-        ):
+        elif realised is not None and (found < asked or realised > report.kld + 1e-4):
             logger.info(
-                "KLDSelect round %d: expected %d updates, found %d usable. KL %.4f planned, "
-                "%.4f realised",
-                *(number, len(report.clients), len(report.replied)),
-                *(report.kld, report.realised_kld),
+                f"KLDSelect round {number}: expected {asked} updates, found {found} usable. KL "
+                f"{report.kld:.4f} planned, {realised:.4f} realised"
             )
 
     def check_turns(self, inputs_without: Callable[[Sequence[str]], RoundInputs]) -> None:
         """Warn if a selector that gives no turns has left most nodes out."""
         options, selection = self._options, self._state.selection
-        if selection.round % _TURN_CHECK_ROUNDS or isinstance(
-            options.chooser, Balanced | Stratified
-        ):
+        gives_turns = isinstance(options.chooser, Balanced | Stratified)
+        if gives_turns or selection.round % _TURN_CHECK_ROUNDS:
             return
         # A node whose last turn failed goes unused through no fault of the selector.
         inputs = inputs_without([*self._state.nodes.training.failing()])
@@ -173,14 +155,11 @@ class Journal:
             )
 
     def note_evaluation(self, asked: int, failures: Mapping[NodeId, Failure]) -> None:
-        """Keep the causes of failed evaluations for the log."""
         keys = self._roster.key_of
         self._evaluation_failures = {keys.get(n, str(n)): f.cause for n, f in failures.items()}
         if failures:
-            logger.info(
-                "KLDSelect: expected %d evaluation replies, found %d usable",
-                *(asked, asked - len(failures)),
-            )
+            found = asked - len(failures)
+            logger.info("KLDSelect: expected %d evaluation replies, found %d usable", asked, found)
 
     def finish_round(
         self, metrics: Mapping[str, Any], initial: Mapping[str, Any] | None = None
@@ -208,7 +187,6 @@ class Journal:
         return self.log.waiting() + ([self._line({})] if is_early else [])
 
     def close_log(self) -> None:
-        """Let go of the run log."""
         if self.log is not None:
             self.log.close()
             self._state.waiting_lines, self.log = self.log.waiting(), None

@@ -11,7 +11,6 @@ from flwr_kldselect.server.checkpoint import Header, Part, Parts
 
 
 def migrated(header: Header, parts: Parts) -> Parts:
-    """Return a checkpoint's parts as today's format has them."""
     for step in (_from_format_1, _from_format_2)[header["format"] - 1 :]:
         parts = step(header, parts)
     return parts
@@ -111,8 +110,5 @@ def _memory(parts: Parts, prefix: str) -> Part:
             "momentum_vector": ["list", [array for _, array in pairs]],
             "clipping_norm": part.arrays.get("value", np.zeros(())).tolist(),
         }.get(name, ["dict", pairs])
-    state = [
-        "dict",
-        [[name, packed.pop(name)] for name in ("momenta", "factors") if name in packed],
-    ]
+    state = ["dict", [[n, packed.pop(n)] for n in ("momenta", "factors") if n in packed]]
     return Part({"attributes": packed, "state": state, "lost": [], "lacks-own": True}, arrays)

@@ -1,6 +1,6 @@
 """The settings that both strategies share."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from os import PathLike
 from typing import Annotated
 
@@ -11,20 +11,8 @@ from flwr_kldselect.files import resolved
 from flwr_kldselect.protocol import MAX_CLASSES
 from flwr_kldselect.selection.options import SELECTORS, SelectionOptions
 
-_PLAN_SETTINGS = (
-    "max_clients",
-    "min_clients",
-    "kld_threshold",
-    "seed",
-    "min_keep",
-    "client_budget",
-    "round_budget",
-    "min_quota",
-    "max_participation",
-    "num_classes",
-    "local_steps",
-    "round_deadline",
-)
+# Beside those of selection, a run's files state these.
+_STATED = ("num_classes", "local_steps", "round_deadline")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -49,12 +37,9 @@ class ServerOptions(SelectionOptions):
         super().__post_init__()
         self.log_path = None if self.log is None else resolved("log", self.log)
         if self.class_weights is not None:
-            if self.num_classes not in (None, len(self.class_weights)):
-                raise ValueError(
-                    f"target has {len(self.class_weights)} weights, but "
-                    f"num_classes={self.num_classes}"
-                )
-            self.num_classes = len(self.class_weights)
+            if self.num_classes not in (None, width := len(self.class_weights)):
+                raise ValueError(f"target has {width} weights, but num_classes={self.num_classes}")
+            self.num_classes = width
 
     def __str__(self) -> str:
         return (
@@ -68,7 +53,8 @@ class ServerOptions(SelectionOptions):
         kind = type(self.chooser)
         built_in = next((name for name, known in SELECTORS.items() if type(known) is kind), None)
         return {
-            **{name: getattr(self, name) for name in _PLAN_SETTINGS},
+            **{option.name: getattr(self, option.name) for option in fields(SelectionOptions)},
+            **{name: getattr(self, name) for name in _STATED},
             "selector": built_in or kind.__name__,
             "selector-settings": vars(self.chooser) if built_in else None,
             "target": self.aim,

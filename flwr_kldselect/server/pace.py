@@ -30,35 +30,20 @@ _SAME_QUOTA = 0.8
 
 @dataclass
 class Pace:
-    """A node's times, what they predict, and a ceiling for what they cannot foresee.
+    """A node's times, what they predict, and a ceiling for what they cannot foresee."""
 
-    Attributes
-    ----------
-    ceiling, capacity : float
-        The most that it may be asked for whatever its times say, and the most that they allow.
-    samples, seconds, num_times
-        The times that are kept, and how many it has told since its speed last changed.
-    least_seconds : float
-        How long they say that the least quota takes.
-    finished, dropouts
-        The most that it has finished, and its latest silences that were put down to chance.
-    silences, silent_at, is_wary
-        The silences after those, the quota at which they began unless it has
-        finished as much since, and whether that was the second time there.
-    """
-
-    ceiling: float
+    ceiling: float  # the most that it may be asked for, whatever its times say
     samples: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
-    num_times: int = 0
+    num_times: int = 0  # since its speed last changed
     spread: float = _FIRST_SPREAD
-    capacity: float = MAX_QUOTA
-    least_seconds: float = 0
-    finished: float = 0
-    dropouts: int = 0
-    silences: int = 0
-    silent_at: float = 0
-    is_wary: bool = False
+    capacity: float = MAX_QUOTA  # the most that its times allow
+    least_seconds: float = 0  # for the least quota
+    finished: float = 0  # the most so far
+    dropouts: int = 0  # its latest silences that were put down to chance
+    silences: int = 0  # those after them
+    silent_at: float = 0  # the quota at which they began, unless it has finished as much since
+    is_wary: bool = False  # whether that was the second time there
 
     def note_reply(self, samples: float, seconds: float | None) -> None:
         """Take in that it trained on so many samples, in this time if it told."""

@@ -35,7 +35,8 @@ class MemberOutcome:
     seconds, loss : float or None
         The time that its work took and its train loss, as far as it reported them.
     epsilon : float or None
-        After a private step, all that it has spent, its histogram included.
+        After a private step, all that it has spent, its histogram included. For a spare, that
+        is known only up to its latest late reply.
     """
 
     client: str
@@ -88,14 +89,14 @@ class RoundReport:
     """
 
     server_round: int
-    clients: tuple[str, ...]
-    node_ids: tuple[NodeId, ...]
-    quotas: Ints
-    kld: float
-    stop_reason: str
-    kept: float
-    missing_classes: tuple[int, ...]
-    absent_classes: tuple[int, ...]
+    clients: tuple[str, ...] = ()
+    node_ids: tuple[NodeId, ...] = ()
+    quotas: Ints = field(default_factory=lambda: np.zeros((0, 0), np.int64))
+    kld: float = math.nan
+    stop_reason: str = "exhausted"
+    kept: float = math.nan
+    missing_classes: tuple[int, ...] = ()
+    absent_classes: tuple[int, ...] = ()
     status: Literal["planned", "trained", "failed", "skipped"] = "planned"
     cause: str | None = None
     outcomes: tuple[MemberOutcome, ...] = ()
@@ -112,27 +113,9 @@ class RoundReport:
 
     @classmethod
     def planned(cls, server_round: int, plan: Plan, keys: list[str], nodes: list[NodeId]) -> Self:
-        """Return the report of a round that has only been planned."""
         names = ("quotas", "kld", "stop_reason", "kept", "missing_classes", "absent_classes")
         figures = {name: getattr(plan, name) for name in names}
         return cls(server_round=server_round, clients=(*keys,), node_ids=(*nodes,), **figures)
-
-    @classmethod
-    def skipped(cls, server_round: int, cause: str) -> Self:
-        """Return the report of a round without a cohort."""
-        return cls(
-            server_round=server_round,
-            clients=(),
-            node_ids=(),
-            quotas=np.zeros((0, 0), np.int64),
-            kld=math.nan,
-            stop_reason="exhausted",
-            kept=math.nan,
-            missing_classes=(),
-            absent_classes=(),
-            status="skipped",
-            cause=cause,
-        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes as strict JSON, with ``server_round`` under ``round``.
@@ -146,14 +129,16 @@ class RoundReport:
         return {"round": values.pop("server_round"), **as_json(values)}
 
 
-def outcome(key: str, limit: int | None, got: Update | Failure) -> MemberOutcome:
+def outcome(
+    key: str, limit: int | None, got: Update | Failure, spent: float | None
+) -> MemberOutcome:
     """Return how a member's round went, from what the screen made of its reply."""
     if isinstance(got, Update):
         seconds = protocol.decode_seconds(got.reply.work.get(protocol.SECONDS))
-        spent = protocol.decode_epsilon(got.reply.work.get(protocol.EPSILON_SPENT))
+        spent = protocol.decode_epsilon(got.reply.work)
         return MemberOutcome(key, "trained", got.weight, None, limit, seconds, got.loss, spent)
     if got.cause == protocol.NOT_NEEDED:
-        return MemberOutcome(key, "spare", limit=limit)
+        return MemberOutcome(key, "spare", limit=limit, epsilon=spent)
     return MemberOutcome(key, "silent" if got.is_silent else "failed", 0, got.cause, limit)
 
 
@@ -178,7 +163,6 @@ def as_metrics(report: RoundReport) -> dict[str, int | float]:
 
 
 def as_json(value: Any) -> Any:
-    """Return a value as strict JSON can hold it."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
         return value.tolist()  # the quotas, which may be a million
     if hasattr(value, "tolist"):  # an evaluate_fn may return NumPy's or PyTorch's numbers

@@ -17,25 +17,20 @@ from flwr_kldselect.server.state import State
 
 
 class Roster:
-    """Binds connected nodes to the state's keys. A key whose node is away stays for a while.
-
-    Attributes
-    ----------
-    awaited : set of str
-        The keys that were there at the checkpoint, and have not come back yet.
-    refusals : dict
-        The connected nodes that have given no usable histogram: each one's name, and the cause.
-    """
+    """Binds connected nodes to the state's keys. A key whose node is away stays for a while."""
 
     def __init__(self, options: ServerOptions, state: State) -> None:
         self._options, self._state, self._nodes = options, state, state.nodes
         self.node_of: dict[str, NodeId] = {}
         self.key_of: dict[NodeId, str] = {}
+        # The name of each connected node that has given no usable histogram, and the cause.
         self.refusals: dict[NodeId, tuple[str, str]] = {}
+        # The keys that were there at the checkpoint, and have not come back yet.
         self.awaited = set(state.keys) - state.nodes.away_since.keys()
         state.nodes.away_since.update(dict.fromkeys(self.awaited, state.now))
-        # Who is still at work on an earlier round, as the exchange knows.
+        # From the exchange: who still works on an earlier round, and what late replies have cost.
         self.busy: Callable[[], set[NodeId]] = set
+        self.spent: Mapping[NodeId, float] = {}
         # The key that a node has claimed, while another node holds it.
         self._duplicates: dict[NodeId, str] = {}
 
@@ -45,7 +40,6 @@ class Roster:
         return f"node {node_id}" if key is None else f"node {node_id} (key {key!r})"
 
     def name_by_key(self, key: str) -> str:
-        """Return how messages refer to a connected key."""
         return self.name(self.node_of[key])
 
     def enrol(self, batch: Mapping[NodeId, Histogram]) -> dict[NodeId, str]:
@@ -86,8 +80,7 @@ class Roster:
     def release(self, node_ids: Iterable[NodeId]) -> None:
         """Mark the keys that these nodes spoke for as away."""
         state, nodes = self._state, self._nodes
-        freed = {self._unbind(node_id) for node_id in node_ids if node_id in self.key_of}
-        if not freed:
+        if not (freed := {self._unbind(n) for n in node_ids if n in self.key_of}):
             return
         # A node that restarts is back before its old id is gone. It now gets its own row.
         heirs = {key: n for n, key in reversed(self._duplicates.items()) if key in freed}
@@ -100,7 +93,6 @@ class Roster:
         self.enrol(inherited)
 
     def forget_the_long_gone(self) -> None:
-        """Drop the keys that have been away for more than ``forget_after`` rounds."""
         horizon = self._state.now - self._options.forget_after
         if gone := {key for key, since in self._nodes.away_since.items() if since < horizon}:
             self.awaited -= gone
@@ -113,10 +105,10 @@ class Roster:
         sizes[[self._state.rows[key] for key in (*self._nodes.away_since, *unwilling)]] = 0
         return int(np.count_nonzero(sizes >= least))
 
-    def why_no_data(self) -> str:
-        """Say why nodes that have answered cannot be picked."""
-        is_spent = 0 in self._nodes.own_limits.values()
-        return BUDGET_SPENT if is_spent else "the other histograms are all zero"
+    def has_spent_nodes(self) -> bool:
+        return any(
+            not limit and key in self.node_of for key, limit in self._nodes.own_limits.items()
+        )
 
     def holdings(self) -> Ints:
         """Return the federation's histograms, in which a node that restarted counts once."""
@@ -125,7 +117,6 @@ class Roster:
         return np.delete(self._state.histograms, [self._state.rows[key] for key in left], axis=0)
 
     def logit_offsets(self, target: str | ArrayLike) -> Floats:
-        """Return the offsets for a population, from what was trained and what is held."""
         trained, held = column_sums(self._state.selection.asked), column_sums(self.holdings())
         wanted = as_class_weights(target)
         if not trained.any():
@@ -137,7 +128,6 @@ class Roster:
         return logit_offsets(wanted, trained, held)
 
     def empty_nodes(self) -> list[NodeId]:
-        """Return the connected nodes that hold nothing."""
         state = self._state
         return [n for key, n in self.node_of.items() if not state.histograms[state.rows[key]].any()]
 
@@ -151,10 +141,8 @@ class Roster:
                 "Give every node the same list, with the classes that it does not hold too"
             )
         if most is not None and (found := len(histogram.counts)) > most:
-            return (
-                f"its histogram has {found:,} classes, so labels up to {found - 1}, but "
-                f"num_classes={most}"
-            )
+            highest = f"so labels up to {found - 1}"
+            return f"its histogram has {found:,} classes, {highest}, but num_classes={most}"
         return None
 
     def _note_limit(self, key: str, limit: int | None) -> None:

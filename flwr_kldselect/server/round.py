@@ -60,6 +60,7 @@ class _Open:
     plan: Plan
     members: int
     target: Floats
+    totals: list[int]
     limits: list[int | None]
     quotas: dict[NodeId, protocol.Quota]
 
@@ -112,7 +113,6 @@ class Round:
     def exchange(
         self, exchange: Exchange[Message], messages: Iterable[tuple[NodeId, Message]]
     ) -> Iterable[Message]:
-        """Send each node its message, and return the replies."""
         # 3. Exchange.
         quotas = self._open.quotas if self._open else {}
         spares = set(list(quotas)[self._open.members :] if self._open else ())
@@ -166,10 +166,8 @@ class Round:
         if not needs.is_on:
             return []
         if not census.await_nodes(least):
-            logger.warning(
-                "KLDSelect: evaluation is skipped: expected %d nodes, but found %d",
-                *(least, len(census.connected)),
-            )
+            cause = f"expected {least} nodes, but found {len(census.connected)}"
+            logger.warning("KLDSelect: evaluation is skipped: %s", cause)
             return []
         resting = self.state.nodes.evaluation.resting(self.state.selection.round)
         unfit = {*map(self.roster.node_of.get, resting), *census.unproven(), *self.roster.busy()}
@@ -201,7 +199,7 @@ class Round:
     def skip(self, number: int, cause: str = IDLE) -> dict[NodeId, protocol.Quota]:
         """End a round in which nobody trains, and drop its plan if it has one."""
         self._open, self.state.selection = None, replace(self.state.selection, round=self.state.now)
-        self.journal.note_outcome(RoundReport.skipped(number, cause))
+        self.journal.note_outcome(RoundReport(server_round=number, status="skipped", cause=cause))
         return {}
 
     def give_up(self) -> None:
@@ -209,17 +207,13 @@ class Round:
         if self._open is not None:
             members = self._outcomes(dict.fromkeys(self._open.quotas, _SILENCE))
             if self._deadline:
-                self._deadline.note_lost_round(members, self._totals)
+                self._deadline.note_lost_round(members, self._current.totals)
             self._book(members, [0] * len(members), _NEVER_AGGREGATED, is_verified=False)
 
     @property
     def _current(self) -> _Open:
         assert self._open is not None
         return self._open
-
-    @property
-    def _totals(self) -> list[int]:
-        return list(self._current.plan.quotas.sum(axis=1).tolist())
 
     def _opened(self, number: int, plan: Plan, members: int, needs: Needs) -> _Open:
         state, options, quotas = self.state, self.options, {}
@@ -232,14 +226,15 @@ class Round:
             seed = int.from_bytes(hashlib.sha256(f"{options.seed}/{key}".encode()).digest()[:7])
             quota = protocol.Quota(counts, offsets, seed, state.now, options.local_steps, ahead)
             quotas[self.roster.node_of[key]] = quota
-        target = None
-        if state.nodes.training.failing():
-            target = round_target(self._seating.inputs(), options)
+        is_whole = not state.nodes.training.failing()
+        target = None if is_whole else round_target(self._seating.inputs(), options)
         limits = np.broadcast_to(self._seating.limits(), len(state.keys))[plan.clients].tolist()
         limits = [None if limit == NO_LIMIT else limit for limit in limits]
         report = RoundReport.planned(number, plan, keys, list(quotas))
         target = plan.target if target is None else target
-        return _Open(report, plan, members, target, limits, quotas)
+        return _Open(
+            report, plan, members, target, plan.quotas.sum(axis=1).tolist(), limits, quotas
+        )
 
     def _screened(self, replies: Replies, needs: Needs) -> Screened:
         """Check the replies, take in their histograms, and hold each weight to its quota."""
@@ -272,27 +267,27 @@ class Round:
         return f"{count}. Node {node_id} (key {key!r}), for one: {failure.cause}"
 
     def _outcomes(self, screened: Screened) -> list[MemberOutcome]:
-        opened = self._current
-        return list(map(outcome, opened.report.clients, opened.limits, screened.values()))
+        opened, spent = self._current, map(self.roster.spent.get, screened)
+        return list(map(outcome, opened.report.clients, opened.limits, screened.values(), spent))
 
     def _is_as_planned(self, screened: Screened) -> bool:
         """Tell whether every update is known to have trained on its quota."""
         nodes, opened = self.state.nodes, self._current
+        members = zip(opened.report.clients, opened.totals, screened.values(), strict=True)
         return all(
             got.reported == total and key not in nodes.noisy and key not in nodes.unsteady
-            for key, total, got in zip(
-                opened.report.clients, self._totals, screened.values(), strict=True
-            )
+            for key, total, got in members
             if isinstance(got, Update)
         )
 
     def _judge(self, members: list[MemberOutcome]) -> None:
         """Learn who is slow, and who keeps failing."""
+        opened = self._current
         if self.options.may_read_history:
             note_history(self.state, members)
-        overruled = self._deadline.judge(members, self._totals) if self._deadline else {}
+        overruled = self._deadline.judge(members, opened.totals) if self._deadline else {}
         successes, failures = [], {}
-        for node_id, member in zip(self._current.quotas, members, strict=True):
+        for node_id, member in zip(opened.quotas, members, strict=True):
             if member.client in overruled:
                 if failure := overruled[member.client]:
                     failures[member.client] = failure
@@ -327,9 +322,8 @@ class Round:
         booked = drawn * (fault is None)
         state.selection = advance(state.selection, rows, booked, had_turn, plan.state.decay)
 
-        counted = (
-            np.multiply([m.samples for m in members], factors) / drawn.sum(axis=1).clip(1)
-        ) @ drawn
+        weights = np.multiply([member.samples for member in members], factors)
+        counted = (weights / drawn.sum(axis=1).clip(1)) @ drawn
         target = widen(opened.target, width)
         pooled = counted * (target > 0)  # changed data may have classes outside the target
         self.journal.note_outcome(

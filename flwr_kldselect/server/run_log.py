@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
-from flwr_kldselect.files import atomic_write, locked, remove_drafts
+from flwr_kldselect.files import atomic_write, locked
 from flwr_kldselect.log import logger
 from flwr_kldselect.report.records import KIND, LOGGED, Line, encode, read_lines
 
@@ -19,23 +19,8 @@ from flwr_kldselect.report.records import KIND, LOGGED, Line, encode, read_lines
 class RunLog:
     """The only writer of a log, until it is closed or collected.
 
-    It keeps every line, so that neither a full disk nor an editor can lose one.
-
-    Parameters
-    ----------
-    path : Path
-    settings : mapping
-        What the header says of the run.
-    checkpoint : Path, optional
-        Where the run is saved.
-    completed_rounds, run, waiting
-        What a resumed run's checkpoint has: its last round, the log's id, and the lines
-        that the file lacked.
-
-    Raises
-    ------
-    FileExistsError
-        If the file is another run's, or not a log. It is left as it was.
+    It keeps every line, so that neither a full disk nor an editor can lose one. A resumed run gives
+    its last round, the log's id as ``run``, and the lines that were ``waiting`` for the file.
     """
 
     def __init__(
@@ -61,16 +46,10 @@ class RunLog:
         }
         with ExitStack() as stack:
             try:
-                if path.exists() and not path.is_file():
-                    raise OSError("it is not a plain file")
-                path.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(locked(path))
-                remove_drafts(path)
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
             except TimeoutError:
-                raise FileExistsError(
-                    f"the log {path} belongs to another run. Give this run a file of its own"
-                ) from None
+                raise _foreign(path, "belongs to another run") from None
             except OSError as error:
                 raise OSError(f"the log {path} cannot be written: {error}") from error
             kept = _lines_to_keep(path, header, completed_rounds)
@@ -122,10 +101,8 @@ class RunLog:
             self._is_tidy, self._has_warned = True, False
         except OSError as error:
             if not self._has_warned:
-                logger.warning(
-                    "KLDSelect: the log %s cannot be written, so %d lines wait: %s",
-                    *(self._path, len(self._packed) - self._stored, error),
-                )
+                text = "KLDSelect: the log %s cannot be written, so %d lines wait: %s"
+                logger.warning(text, self._path, len(self._packed) - self._stored, error)
             self._has_warned = True
 
     def _rewrite(self, is_touched: bool) -> None:
@@ -173,7 +150,11 @@ def _lines_to_keep(path: Path, own: Line, completed_rounds: int) -> list[Line]:
         fault = "belongs to another run"
         if is_own:
             fault = f"goes on for {len(later)} rounds past this copy of its checkpoint"
-    raise FileExistsError(
+    raise _foreign(path, fault)
+
+
+def _foreign(path: Path, fault: str) -> FileExistsError:
+    return FileExistsError(
         f"the log {path} {fault}, and was left as it is. Give this run a file of its own, or "
         "move that one away"
     )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief, check_real
-from flwr_kldselect.npy import read_header
+from flwr_kldselect.npy import MisfitError, view
 from flwr_kldselect.optimisers.gradients import why_no_gradient
 from flwr_kldselect.optimisers.pool import check_fit
 from flwr_kldselect.protocol import MisuseError
@@ -32,30 +32,18 @@ class Form(NamedTuple):
 
 @dataclass
 class Update:
-    """A reply that can do no harm.
-
-    Attributes
-    ----------
-    metrics : mapping
-        Its record that has the weight, or else its first.
-    reported, weight, factor, loss
-        The examples that it reported, if it did, how many of them count, a factor on that
-        which evens a round with spares, and its train loss.
-    arrays : dict
-        Read-only views by record, each in the order of the model.
-    misfit : str or None
-        Why Flower's own aggregations cannot take it. One of the user's may.
-    """
+    """A reply that can do no harm."""
 
     reply: Reply
-    metrics: Mapping[str, Any]
+    metrics: Mapping[str, Any]  # its record that has the weight, or else its first
     histogram: protocol.Histogram | None
+    # The examples that it reported, how many of them count, and a factor that evens spares out.
     reported: float | None = None
     weight: float = 0
     factor: float = 1
     loss: float | None = None
-    arrays: dict[str, Arrays] = field(default_factory=dict)
-    misfit: str | None = None
+    arrays: dict[str, Arrays] = field(default_factory=dict)  # views, in the order of the model
+    misfit: str | None = None  # why Flower's own aggregations cannot take it
 
 
 Screened = dict[NodeId, Update | Failure]
@@ -85,10 +73,6 @@ class Vote:
         return {n: _difference(form, usual) for n, form in forms.items() if form != usual}
 
 
-class _MisfitError(ValueError):
-    pass
-
-
 @dataclass
 class Screen:
     """Checks the replies of one exchange. Arrays that several share are checked once."""
@@ -111,7 +95,7 @@ class Screen:
             try:
                 update = screened[node_id] = self._opened(reply)
                 forms[node_id], guards = self._form(update), guards or reply.got_whole_model
-            except _MisfitError as error:
+            except MisfitError as error:
                 update.misfit = str(error)
             except ValueError as error:
                 screened[node_id] = Failure(str(error), is_misuse=isinstance(error, MisuseError))
@@ -126,7 +110,9 @@ class Screen:
         records, key = reply.metrics.values(), self.needs.weight_key
         metrics = next((r for r in records if key in r), next(iter(records), {}))
         told = reply.histogram
-        return Update(reply, metrics, None if told is None else protocol.decode_histogram(told))
+        return Update(
+            reply, metrics, None if told is None else protocol.decode(protocol.Histogram, told)
+        )
 
     def _form(self, update: Update) -> Form:
         """Fill in an update's arrays and weight, and return its form."""
@@ -140,14 +126,14 @@ class Screen:
         if self.needs.takes_gradients:
             check_fit(self._model(next(iter(reply.sent.values()))), update.arrays)
         if oddity:
-            raise (ValueError if self.needs.takes_gradients else _MisfitError)(oddity)
+            raise (ValueError if self.needs.takes_gradients else MisfitError)(oddity)
         if self.needs.takes_gradients:
             # Not a part of the model, so there is no form to agree on.
             key = protocol.NOISE if protocol.NOISE in update.metrics else protocol.LOSS
             check_real(key, update.metrics.get(key), -math.inf)
             return Form()
         if self.is_train and len(reply.arrays) != 1:
-            raise _MisfitError(f"expected one ArrayRecord, found {len(reply.arrays)}")
+            raise MisfitError(f"expected one ArrayRecord, found {len(reply.arrays)}")
         for key in self.needs.other_metrics:
             check_real(key, update.metrics[key])
         names = {f"ArrayRecord {name}" for name in reply.arrays}
@@ -180,30 +166,29 @@ class Screen:
         # In the model's order, since FedAvgM and others pair arrays by position.
         for name in [*filter(encoded.__contains__, sent), *(n for n in encoded if n not in sent)]:
             try:
-                views[name] = _view(encoded[name])
+                views[name] = view(encoded[name])
                 _check_values(views[name], model.get(name))
             except ValueError as error:
                 raise type(error)(f"array {brief(name)} {error}") from None
         if self.is_one_step and (cause := why_no_gradient(model, views)):
             raise MisuseError(cause)
-        odd = [n for n, view in views.items() if n not in model or view.shape != model[n].shape]
+        odd = [n for n, array in views.items() if n not in model or array.shape != model[n].shape]
         deviations = sent.keys() - views.keys()
         for name in odd if self.needs.has_fixed_shapes else ():
             if name in model and views.keys() == sent.keys():
                 shapes = f"{views[name].shape}, expected {model[name].shape}"
-                raise _MisfitError(f"array {brief(name)} has shape {shapes}")
+                raise MisfitError(f"array {brief(name)} has shape {shapes}")
             deviations.add(f"{name}{views[name].shape}")
         # Averaging makes the server's dtypes drift, so the other nodes' are the measure.
         traits = {
-            f"{name} as {'integers' if view.dtype.kind in 'iu' else view.dtype}"
-            for name, view in views.items()
-            if view.dtype.char not in "fd"
+            f"{name} as {'integers' if array.dtype.kind in 'iu' else array.dtype}"
+            for name, array in views.items()
+            if array.dtype.char not in "fd"
         }
         return views, Form(frozenset(traits), frozenset(deviations))
 
 
 def usable(screened: Screened) -> dict[NodeId, Update]:
-    """Return the updates."""
     return {node_id: u for node_id, u in screened.items() if isinstance(u, Update)}
 
 
@@ -222,29 +207,17 @@ def _difference(form: Form, usual: Form) -> str:
 def _readable(sent: Encoded) -> Arrays:
     views = {}
     for name, data in sent.items():
-        with suppress(_MisfitError):  # the strategy's own encoding
-            views[name] = _view(data)
+        with suppress(MisfitError):  # the strategy's own encoding
+            views[name] = view(data)
     return views
 
 
-def _view(data: bytes) -> NDArray[Any]:
-    try:
-        shape, is_fortran, dtype, start = read_header(data)
-    except Exception:  # noqa: BLE001 - NumPy's parser lets several kinds through
-        raise _MisfitError("is not in NumPy's format") from None
-    if dtype.kind not in "biufc":
-        raise _MisfitError(f"has dtype {dtype}, expected numbers")
-    if min(shape, default=0) < 0 or len(data) - start != math.prod(shape) * dtype.itemsize:
-        raise _MisfitError(f"has too few or too many bytes for shape {shape}")
-    return np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C")
-
-
-def _check_values(view: NDArray[Any], sent: NDArray[Any] | None) -> None:
-    if sent is not None and view.dtype.kind == "c" != sent.dtype.kind:
-        raise _MisfitError(f"has dtype {view.dtype}, expected real numbers")
-    is_wild = view.dtype.kind in "fc" and not _is_moderate(view.ravel("K"))
+def _check_values(array: NDArray[Any], sent: NDArray[Any] | None) -> None:
+    if sent is not None and array.dtype.kind == "c" != sent.dtype.kind:
+        raise MisfitError(f"has dtype {array.dtype}, expected real numbers")
+    is_wild = array.dtype.kind in "fc" and not _is_moderate(array.ravel("K"))
     # An attention mask may hold -inf, and comes back as it was sent.
-    if is_wild and (sent is None or not np.array_equal(view, sent)):
+    if is_wild and (sent is None or not np.array_equal(array, sent)):
         raise ValueError("has values that are not finite, or absurdly large")
 
 

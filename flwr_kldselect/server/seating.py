@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flwr_kldselect.selection.candidates import NoCandidatesError
-from flwr_kldselect.selection.counts import Ints, row_sums
-from flwr_kldselect.selection.history import History
-from flwr_kldselect.selection.inputs import RoundInputs
+from flwr_kldselect.selection.candidates import NoCandidatesError, RoundInputs
+from flwr_kldselect.selection.counts import Ints, column_sums, row_sums
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.planner import plan_round
+from flwr_kldselect.selection.request import History
 from flwr_kldselect.server import spares
 from flwr_kldselect.server.deadline import Deadline
 from flwr_kldselect.server.options import ServerOptions
@@ -62,9 +61,15 @@ class Seating:
 
     def turns_ahead(self, plan: Plan, later_rounds: int) -> list[int]:
         """Return how often each member may expect to train, now and in so many later rounds."""
-        sizes = row_sums(self.inputs().available()) * (np.asarray(self.limits()) > 0)
+        held = self.inputs().available() * (np.reshape(self.limits(), (-1, 1)) > 0)
+        sizes, seats = row_sums(held), len(plan.clients)
         shares = np.maximum(sizes[plan.clients] / sizes.sum(), 1 / np.count_nonzero(sizes))
-        chances = np.minimum(1, len(plan.clients) * shares)
+        # A round wants every class, so one of its few holders is called whatever its size.
+        of_class = held[plan.clients] / column_sums(held).clip(1)
+        needed = np.average(of_class, 1, plan.quotas) * min(
+            1, seats / np.count_nonzero(plan.target)
+        )
+        chances = np.clip(seats * shares, needed, 1)
         return [1 + int(max(0, later_rounds) * chance + 1e-9) for chance in chances]
 
     def inputs(self, unwell: Sequence[str] = ()) -> RoundInputs:
@@ -72,7 +77,7 @@ class Seating:
         state, limits = self._state, self.limits()
         barred = [state.rows[key] for key in (*state.nodes.away_since, *unwell)]
         given = None if np.all(limits == NO_LIMIT) else limits
-        return RoundInputs(state.histograms, given, barred, self._history)
+        return RoundInputs(state.histograms, given, barred)
 
     def limits(self) -> Ints | int:
         """Return the most that each row may give: one number, if it is the same for all."""
@@ -92,9 +97,10 @@ class Seating:
 
     def _plan_without(self, barred: Sequence[str]) -> Plan | None:
         """Nodes that are still at work are asked only if there is no cohort without them."""
+        history = self._history() if self._options.may_read_history else None
         for busy in dict.fromkeys([tuple(self._busy()), ()]):
             with suppress(NoCandidatesError):
-                inputs = replace(self.inputs(barred), busy=busy)
+                inputs = replace(self.inputs(barred), busy=busy, history=history)
                 plan = plan_round(inputs, self._options, self._state.selection)
                 if len(plan.clients) >= self._options.min_clients:
                     return plan

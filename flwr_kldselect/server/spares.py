@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from flwr_kldselect.protocol import Quota
-from flwr_kldselect.selection.candidates import NoCandidatesError
+from flwr_kldselect.selection.candidates import NoCandidatesError, RoundInputs
 from flwr_kldselect.selection.counts import Floats
-from flwr_kldselect.selection.inputs import RoundInputs
 from flwr_kldselect.selection.options import SelectionOptions
 from flwr_kldselect.selection.participation import paced_seats
 from flwr_kldselect.selection.plan import Plan
@@ -37,10 +36,8 @@ def with_spares(
         return plan
     # What each class should have, and what it would keep without its largest holder.
     pooled = plan.quotas.sum(axis=0)
-    wanted, safe = (
-        np.maximum(pooled, plan.target * pooled.sum() // 1),
-        pooled - plan.quotas.max(axis=0),
-    )
+    wanted = np.maximum(pooled, plan.target * pooled.sum() // 1)
+    safe = pooled - plan.quotas.max(axis=0)
     further = SelectionOptions(
         count,
         options.kld_threshold,

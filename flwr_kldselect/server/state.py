@@ -10,7 +10,7 @@ import numpy as np
 
 from flwr_kldselect.checks import Unchecked, check
 from flwr_kldselect.protocol import Fingerprint
-from flwr_kldselect.selection.counts import Ints, widen
+from flwr_kldselect.selection.counts import Ints, rearranged, widen
 from flwr_kldselect.selection.state import SelectionState, initial_state, realign
 from flwr_kldselect.server.checkpoint import Part, Parts
 from flwr_kldselect.server.health import Health
@@ -66,7 +66,6 @@ class State:
 
     @classmethod
     def blank(cls, num_classes: int) -> Self:
-        """Return the state before any node is known."""
         return cls(np.zeros((0, num_classes), np.int64), initial_state(0, num_classes))
 
     @property
@@ -76,20 +75,16 @@ class State:
 
     @cached_property
     def rows(self) -> dict[str, int]:
-        """Return each key's row."""
         return {key: row for row, key in enumerate(self.keys)}
 
     def reshape(self, keys: list[str], width: int, newcomers_turn: int = 0) -> None:
         """Give the table these rows and so many classes. New rows are zero."""
         old_rows = np.array([self.rows.get(key, -1) for key in keys], dtype=np.int64)
-        table = np.zeros((len(keys), width), dtype=np.int64)
-        table[old_rows >= 0] = widen(self.histograms[old_rows[old_rows >= 0]], width)
         self.selection = realign(self.selection, old_rows, width, newcomers_turn)
-        self.keys, self.histograms = keys, table
+        self.keys, self.histograms = keys, widen(rearranged(self.histograms, old_rows), width)
         vars(self).pop("rows", None)
 
     def forget(self, keys: Collection[str]) -> None:
-        """Drop all that is known of these keys."""
         self.reshape([key for key in self.keys if key not in keys], self.histograms.shape[1])
         for column in vars(self.nodes).values():
             if isinstance(column, Health):
@@ -101,7 +96,6 @@ class State:
                     column.pop(key, None)
 
     def saved(self) -> Parts:
-        """Return the state as parts of a checkpoint."""
         facts = {name: value for name, value in vars(self).items() if name != "rows"}
         selection = facts.pop("selection").to_arrays()
         return {
@@ -113,7 +107,6 @@ class State:
 
     @classmethod
     def restored(cls, parts: Parts) -> Self:
-        """Return the state that ``saved`` gave."""
         selection = {**parts["selection"].arrays, "asked": parts["asked"].as_table()}
         tables = {
             "histograms": parts["histograms"].as_table(),

@@ -58,15 +58,10 @@ class LocalGrid(Grid):
         except Exception:  # noqa: BLE001 - Flower's engines turn any into an error reply
             return Message(Error(_CLIENT_RAISED, traceback.format_exc()), reply_to=message)
 
-    @property
-    def run(self) -> Any:
+    def _unused(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("the local grid belongs to no SuperLink run")
 
-    def set_run(self, run: Any) -> None:
-        raise NotImplementedError("the local grid belongs to no SuperLink run")
-
-    def create_message(self, *args: Any, **kwargs: Any) -> Message:
-        raise NotImplementedError("Flower has deprecated this: call Message(...)")
+    run, set_run, create_message = property(_unused), _unused, _unused
 
 
 def _enter_run() -> None:

@@ -42,7 +42,6 @@ class OwnPart:
     folder: str = ""
 
     def check_spelling(self) -> str:
-        """Return the name, if it has the right form."""
         with self.blamed():
             self._parsed()
         return self.name
@@ -53,9 +52,8 @@ class OwnPart:
         try:
             yield
         except (Exception, SystemExit) as error:  # a script may exit when it is imported
-            raise ValueError(
-                f"{self.key} = {brief(self.name, 200)}: {self._cause(error)}"
-            ) from error
+            cause = self._cause(error)
+            raise ValueError(f"{self.key} = {brief(self.name, 200)}: {cause}") from error
 
     def require(self, holds: object, wanted: str, found: object) -> None:
         """Refuse the part, inside ``blamed``, unless it gave what is wanted."""
@@ -83,7 +81,6 @@ class OwnPart:
         return target(**keywords)
 
     def find(self) -> Any:
-        """Import the module, and return the object."""
         module, path, _ = self._parsed()
         found: Any = self._import(module)
         for name in path.split("."):

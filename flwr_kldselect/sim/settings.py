@@ -31,6 +31,8 @@ from flwr_kldselect.selection.selectors.power_of_choice import PowerOfChoice
 from flwr_kldselect.sim.own_parts import OwnPart, is_own
 
 _BUILT_IN_DATA = ("cifar10", "digits")
+_MODELS = ("cnn", "cnn4", "resnet", "resnet-wide", "resnet18", "mlp")
+_AGGREGATORS = ("one-step", "fedavg", "fedprox", "fedavgm", "fedadam", "muon", "shampoo")
 # Marks a setting that says where a run happens, and not what it computes.
 LOCAL = object()
 
@@ -139,9 +141,7 @@ class ClockSettings:
 class TrainingSettings:
     """What a node does with its samples, and on what."""
 
-    model: Annotated[str, _own_or("cnn", "cnn4", "resnet", "resnet-wide", "resnet18", "mlp")] = (
-        "cnn"
-    )
+    model: Annotated[str, _own_or(*_MODELS)] = "cnn"
     loss: Annotated[str, _own_or("cross-entropy")] = "cross-entropy"
     transform: Annotated[str, _own_or("none")] = "none"
     code_dir: Annotated[Text, LOCAL] = ""
@@ -163,9 +163,7 @@ class ServerSettings:
     rounds: Count = 100
     evaluate_every: Count = 5
 
-    aggregator: Annotated[
-        str, _own_or("one-step", "fedavg", "fedprox", "fedavgm", "fedadam", "muon", "shampoo")
-    ] = "fedavg"
+    aggregator: Annotated[str, _own_or(*_AGGREGATORS)] = "fedavg"
     proximal_mu: Real = 0.01
     server_learning_rate: Positive = 1.0
     server_momentum: Share = 0.8

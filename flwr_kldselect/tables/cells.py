@@ -22,7 +22,6 @@ _PLAIN = {m: str.maketrans(f"{m}\u2212", ".-", others) for m, others in _THOUSAN
 
 
 def is_number(cell: str) -> bool:
-    """Tell whether a cell is a number, with either decimal mark."""
     return bool(_NUMBERS["."].fullmatch(cell) or _NUMBERS[","].fullmatch(cell))
 
 

@@ -44,7 +44,6 @@ class Column:
             self._refuse(row, f"{brief(self.cell(row).strip())} {problem}")
 
     def cell(self, row: int) -> str:
-        """Return a row's text."""
         return self.cells[row]
 
     def counts(self) -> Ints:

@@ -36,13 +36,11 @@ def parse_json(text: str) -> Any:
 
 
 def as_sheet(document: Any) -> Sheet:
-    """Return a document's rows."""
     clients, names, classes = _unwrapped(document)
     if isinstance(clients, dict):
         names, clients = list(clients), list(clients.values())
-    if not isinstance(clients, list) or not all(
-        isinstance(x, list | None) for x in (names, classes)
-    ):
+    are_lists = isinstance(names, list | None) and isinstance(classes, list | None)
+    if not (are_lists and isinstance(clients, list)):
         raise ValueError(_FORMS)
     if all(isinstance(client, dict) for client in clients):
         classes = list(dict.fromkeys([*_texts(classes or []), *(k for c in clients for k in c)]))

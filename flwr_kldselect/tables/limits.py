@@ -19,14 +19,12 @@ IF_LONG = (
 
 
 def check_shape(num_clients: int, num_classes: int, hint: str = "") -> None:
-    """Refuse a table of this shape, if it is too large."""
     check_size(num_classes, MAX_CLASSES, "classes")
     check_size(num_clients, MAX_CLIENTS, "clients", hint)
     check_size(num_clients * num_classes, MAX_CELLS, "cells (clients x classes)", hint)
 
 
 def check_size(size: int, limit: int, unit: str, hint: str = "") -> None:
-    """Refuse a size above its limit."""
     if size > limit:
         raise ValueError(f"the table has more than the limit of {limit:,} {unit}{hint}")
 
@@ -40,6 +38,5 @@ def whole_text(file: TextIO) -> str:
 
 
 def check_bytes(size: int, limit: int, hint: str = "") -> None:
-    """Refuse a file that is too large."""
     if size > limit:
         raise ValueError(f"the file is larger than the limit of {limit // 10**6:,} MB{hint}")

@@ -104,7 +104,6 @@ class ArrowColumn(Column):
 
 @contextmanager
 def open_parquet(path: Path) -> Iterator[ArrowTable]:
-    """Yield a Parquet file's table."""
     try:
         # Without a buffer of its own, pyarrow would read each row group whole.
         with path.open("rb") as file:

@@ -52,7 +52,6 @@ def parse_delimited(text: str, *, is_head: bool = False, delimiter: str | None =
 
 
 def csv_reader(lines: Iterable[str], delimiter: str, *, strict: bool = True) -> Any:
-    """Return the standard reader, in our dialect."""
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 

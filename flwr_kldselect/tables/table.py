@@ -43,5 +43,4 @@ class Table(ABC):
         )
 
     def column(self, option: str, title: str) -> Column:
-        """Return the whole column that an option names."""
         return self.columns[self.find(option, title)]

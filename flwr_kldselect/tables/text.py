@@ -37,6 +37,5 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
 
 
 def read_text(path: Path) -> str:
-    """Return a file's whole text."""
     with open_text(path) as file:
         return file.read()

@@ -10,6 +10,7 @@ from flwr_kldselect.checks import brief
 from flwr_kldselect.client.label_check import USUAL_KEYS
 from flwr_kldselect.protocol import MisuseError
 
+Loss = Callable[[Any, Any], Tensor]
 _PASS_A_LOSS = "Pass loss=lambda model, batch: ..., which returns the mean over the batch"
 
 
@@ -38,16 +39,14 @@ def cross_entropy(model: nn.Module, batch: Any, may_look: bool = True) -> tuple[
     inputs = in_precision(inputs, model)
     logits = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
     logits = getattr(logits, "logits", logits)
+    if isinstance(logits, Tensor) and logits.ndim == len(targets) == 1:  # the model has squeezed
+        logits = logits[None]
     if not isinstance(logits, Tensor) or logits.ndim < 2 or logits.shape[1] < 2:
         found = f"shape {tuple(logits.shape)}" if hasattr(logits, "shape") else type(logits)
-        raise MisuseError(
-            f"cross-entropy needs a logit for each class, got {found}. {_PASS_A_LOSS}"
-        )
+        raise MisuseError(f"cross-entropy needs a logit for each class: {found}. {_PASS_A_LOSS}")
     if not targets.is_floating_point() and targets.shape != logits.shape:
         targets = targets.reshape(len(logits), *logits.shape[2:]).long()
-        if (
-            may_look and targets.max() >= logits.shape[1]
-        ):  # PyTorch's own error would quote the label
+        if may_look and targets.max() >= logits.shape[1]:  # PyTorch would quote the label
             raise ValueError(f"a target is beyond the model's {logits.shape[1]} outputs")
     elif targets.shape != logits.shape or (may_look and (abs(targets.sum(1) - 1) > 0.01).any()):
         raise MisuseError(f"the targets are neither classes nor their shares. {_PASS_A_LOSS}")
@@ -78,3 +77,27 @@ def _split(batch: Any) -> tuple[Any, Tensor]:
         )
     targets = inputs.pop(names[0])
     return inputs if len(inputs) > 1 else inputs.popitem()[1], targets
+
+
+def own_loss(loss: Loss, model: nn.Module, batch: Any, may_look: bool) -> tuple[Tensor, None]:
+    """Return the user's loss as ``cross_entropy`` does, though its targets are unknown."""
+    with _WatchedMeans():
+        mean = loss(model, batch)
+    if not (isinstance(mean, Tensor) and mean.numel() == 1 and mean.requires_grad):
+        found = f"shape {tuple(mean.shape)}" if isinstance(mean, Tensor) else type(mean).__name__
+        raise MisuseError(f"loss= must return one number that has a gradient, got {found}")
+    return mean, None
+
+
+class _WatchedMeans(torch.overrides.TorchFunctionMode):
+    """Refuses a mean that divides by the batch's class weights, as PyTorch's own does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.functional.cross_entropy, nn.functional.nll_loss):
+            weight, is_mean = kwargs["weight"], kwargs["reduction"] == "mean"
+            if weight is not None and is_mean and not args[1].is_floating_point():
+                raise MisuseError(
+                    "the loss divides by its batch's class weights, which cancels them on a skewed "
+                    'node. Give it reduction="none", and take the mean of that'
+                )
+        return func(*args, **kwargs or {})

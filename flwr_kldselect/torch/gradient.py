@@ -1,6 +1,6 @@
 """A whole train handler: the gradient of any model on the round's quota."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -20,12 +20,10 @@ from flwr_kldselect.client.turn import current_turn
 from flwr_kldselect.npy import views
 from flwr_kldselect.protocol import MisuseError
 from flwr_kldselect.selection.counts import Ints, widen
-from flwr_kldselect.torch.batches import cross_entropy, on_device
+from flwr_kldselect.torch.batches import Loss, cross_entropy, on_device, own_loss
 from flwr_kldselect.torch.loader import look_at_labels, over_quota
 from flwr_kldselect.torch.private import LossOf, private_backward
 from flwr_kldselect.torch.reference import Reference
-
-Loss = Callable[[Any, Any], Tensor]
 
 
 def one_step(
@@ -63,34 +61,34 @@ def one_step(
     sent = {name: torch.tensor(array) for name, array in views(sent_model(message)).items()}
     _load(model, sent)
     turn = current_turn.get()
+    loss_of: LossOf = cross_entropy if loss is None else partial(own_loss, loss)
     # A private node makes its own draw, from all its samples.
     quota = QuotaSampler({} if turn else message, labels, classes=classes)
 
     state, parameters = _tensors(model), [p for p in model.parameters() if p.requires_grad]
     with Reference(model, reference) as normaliser, torch.enable_grad():
         _check_sent(state, sent, [*parameters, *normaliser.blanks])
-        gradient, loss_of = _Sum(parameters), partial(_loss, loss)
-        if turn and normaliser.blanks and reference is None:
-            cause = "noise would take its form from private samples"
-            raise MisuseError(f"{protocol.NEEDS_REFERENCE}, since {cause}")
+        gradient = _Sum(parameters)
         if turn:
-            noise = gradient.add(
-                partial(private_backward, turn, message, model, loss_of, loader, quota)
-            )
+            if normaliser.blanks and reference is None:
+                cause = "noise would take its form from private samples"
+                raise MisuseError(f"{protocol.NEEDS_REFERENCE}, since {cause}")
+            noise = private_backward(turn, message, model, loss_of, loader, quota)
             count, factor, metrics = turn.size, 1 / turn.size, {protocol.NOISE: noise / turn.size}
         else:
             factor, mean, is_as_labelled = _in_batches(gradient, model, loss_of, loader, quota)
             count, metrics = len(quota), {protocol.LOSS: mean}
             if not is_as_labelled:
                 look_at_labels(loader, message, quota)
-        gradient.add(normaliser.backward)
+        gradient.collect()
+        normaliser.backward()
+        gradient.collect()
 
     statistics = _by_name(normaliser.statistics, state, sent)
     rest = {} if turn else {name: a for name, a in sent.items() if name not in statistics}
     others = {protocol.STATISTICS: statistics, protocol.BUFFERS: _changed_buffers(model, rest)}
-    return reply_with(
-        message, _by_name(gradient.scaled(factor), state, sent), count, metrics, others
-    )
+    gradients = _by_name(gradient.scaled(factor), state, sent)
+    return reply_with(message, gradients, count, metrics, others)
 
 
 def _in_batches(
@@ -103,7 +101,8 @@ def _in_batches(
     for size, batch in zip(sizes, batches, strict=True):
         mean, targets = loss(model, on_device(batch, model), True)
         # Near 1, since a small factor would make float16 underflow.
-        gradient.add((mean * (size / max(sizes))).backward)
+        (mean * (size / max(sizes))).backward()  # type: ignore[no-untyped-call]
+        gradient.collect()
         losses.append(mean.detach())
         seen.append(targets)
     mean_loss = float(np.average([value.item() for value in losses], weights=sizes))
@@ -118,8 +117,7 @@ class _Sum:
         for parameter in parameters:
             parameter.grad = None
 
-    def add(self, backward: Callable[[], Any]) -> Any:
-        result = backward()
+    def collect(self) -> None:
         for parameter in self._parameters:
             if (part := parameter.grad) is not None:
                 parameter.grad = None
@@ -127,18 +125,13 @@ class _Sum:
                     self._totals[id(parameter)].add_(part)
                 else:
                     self._totals[id(parameter)] = _widened(part.to_dense())
-        return result
 
     def scaled(self, factor: float) -> dict[int, Tensor]:
         """Return the totals by their parameter's ``id``, and zeros for one that went unused."""
         if not self._totals:
             raise MisuseError("the loss depends on no parameter that requires a gradient")
-        return {
-            id(p): self._totals[id(p)].mul_(factor)
-            if id(p) in self._totals
-            else torch.zeros_like(p)
-            for p in self._parameters
-        }
+        unused = {id(p): torch.zeros_like(p) for p in self._parameters if id(p) not in self._totals}
+        return unused | {key: total.mul_(factor) for key, total in self._totals.items()}
 
 
 def _load(model: nn.Module, sent: Mapping[str, Tensor]) -> None:
@@ -157,26 +150,12 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _check_sent(state: Mapping[str, Tensor], sent: Mapping[str, Tensor], own: list[Tensor]) -> None:
     """Refuse to train what each node would start anew. A tied array needs only one of its names."""
-    lacking = set(map(id, own)) - {id(state.get(name)) for name in sent}
-    if lacking:
+    if lacking := set(map(id, own)) - {id(state.get(name)) for name in sent}:
         names = [name for name, tensor in state.items() if id(tensor) in lacking]
         raise MisuseError(
             f"the server has not sent {brief(names, 200)}, which training changes. Start it with "
             "these arrays too, or set requires_grad=False on the nodes"
         )
-
-
-def _loss(
-    loss: Loss | None, model: nn.Module, batch: Any, may_look: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Return a batch's mean loss, and its targets if it is known which they are."""
-    if loss is None:
-        return cross_entropy(model, batch, may_look)
-    mean = loss(model, batch)
-    if not (isinstance(mean, Tensor) and mean.numel() == 1 and mean.requires_grad):
-        found = f"shape {tuple(mean.shape)}" if isinstance(mean, Tensor) else type(mean).__name__
-        raise MisuseError(f"loss= must return one number that has a gradient, got {found}")
-    return mean, None
 
 
 def _are_as_labelled(seen: list[Tensor | None], wanted: Ints) -> bool:

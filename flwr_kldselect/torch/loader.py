@@ -12,7 +12,9 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from flwr_kldselect.client.classes import Classes
 from flwr_kldselect.client.evidence import are_in_doubt
 from flwr_kldselect.client.labels import Labels
-from flwr_kldselect.client.sampler import Instructions, QuotaSampler, notes_of, restricts
+from flwr_kldselect.client.messages import Instructions
+from flwr_kldselect.client.notes import Notes
+from flwr_kldselect.client.sampler import QuotaSampler, restricts
 from flwr_kldselect.torch import trials
 from flwr_kldselect.torch.samplers import Batches, Positions, QuotaSubset, Share
 
@@ -20,11 +22,7 @@ _Loader = TypeVar("_Loader", bound=DataLoader[Any])
 
 
 def with_quota(
-    loader: _Loader,
-    message: Instructions,
-    labels: Labels,
-    *,
-    classes: Classes | None = None,
+    loader: _Loader, message: Instructions, labels: Labels, *, classes: Classes | None = None
 ) -> _Loader:
     """Return a copy of ``loader``, of the same class, that yields the round's quota.
 
@@ -67,22 +65,20 @@ def over_quota(loader: _Loader, quota: QuotaSampler) -> _Loader:
             f"got {len(quota.labels)} labels for a data set of {len(dataset)} samples. Pass "
             "the labels of this loader's data set, after any train/test split"
         )
-    result: _Loader
     with trials.undisturbed():
         if "base_dataloader" in vars(loader):
-            inner = _inside_accelerate(loader, quota)
-            result = _copy(loader, base_dataloader=inner, _drop_last=False)
-        else:
-            result = _with_batches(loader, _batches(loader, loader.batch_sampler, quota))
-    return result
+            return _copy(
+                loader, base_dataloader=_inside_accelerate(loader, quota), _drop_last=False
+            )
+        return _with_batches(loader, _batches(loader, loader.batch_sampler, quota))
 
 
-def one_by_one(loader: DataLoader[Any], quota: QuotaSampler) -> Iterator[Any]:
+def one_by_one(loader: DataLoader[Any], quota: QuotaSampler, *, twice: bool) -> Iterator[Any]:
     """Yield each sample as a batch of its own, so that not even its padding depends on another."""
     if len(quota):
         quota.local_steps = len(quota)
         singles: Any = over_quota(loader, quota)
-        singles.batch_sampler.positions.may_repeat = False
+        singles.batch_sampler.positions.may_repeat = twice
         yield from singles
 
 
@@ -91,7 +87,7 @@ def look_at_labels(loader: DataLoader[Any], message: Instructions, quota: QuotaS
     plain = vars(loader).get("base_dataloader", loader)
     with trials.undisturbed():
         if are_in_doubt(quota.labels, partial(trials.read_targets, plain)):
-            notes_of(message).doubt_labels()
+            Notes(message).doubt_labels()
 
 
 def _inside_accelerate(prepared: Any, quota: QuotaSampler) -> Any:
@@ -107,9 +103,8 @@ def _inside_accelerate(prepared: Any, quota: QuotaSampler) -> Any:
         positions = _batches(loader, shard.batch_sampler, quota).positions
         if shard.split_batches:
             positions.batch_size //= shard.num_processes
-        batches = Batches(
-            Share(positions, shard.num_processes, shard.process_index, pad=shard.even_batches)
-        )
+        share = Share(positions, shard.num_processes, shard.process_index, pad=shard.even_batches)
+        batches = Batches(share)
     # Its total_batch_size reads this.
     batches.batch_size = batches.positions.batch_size * getattr(shard, "num_processes", 1)
     return _with_batches(loader, batches)
@@ -125,10 +120,8 @@ def _batches(loader: Any, batch_sampler: object, quota: QuotaSampler) -> Batches
         )
     sampler, positions = source.sampler, Positions(quota, source.batch_size)
     # Without a process group, a DistributedSampler is someone's way to split data among nodes.
-    is_shared = (
-        type(sampler).__iter__ is DistributedSampler.__iter__ and torch.distributed.is_initialized()
-    )
-    size = len(loader.dataset)
+    is_distributed = type(sampler).__iter__ is DistributedSampler.__iter__
+    is_shared, size = is_distributed and torch.distributed.is_initialized(), len(loader.dataset)
     if not (len(sampler.dataset) == size if is_shared else trials.reaches_every_row(sampler, size)):
         raise ValueError(
             f"the loader's {type(sampler).__name__} leaves rows out, which a quota would reach. "
@@ -142,7 +135,7 @@ def _batches(loader: Any, batch_sampler: object, quota: QuotaSampler) -> Batches
     return Batches(positions)
 
 
-def _with_batches(loader: Any, batches: Batches) -> Any:
+def _with_batches(loader: _Loader, batches: Batches) -> _Loader:
     return _copy(
         loader,
         dataset=QuotaSubset(loader.dataset, batches.positions.rows),
@@ -182,7 +175,7 @@ def _try_own_loop(loader: Any, batch_size: int) -> None:
     ) from cause
 
 
-def _copy(loader: object, **changes: object) -> Any:
+def _copy(loader: _Loader, **changes: object) -> _Loader:
     """Copy a loader without its constructor, whose arguments only a subclass knows."""
     copy = object.__new__(type(loader))
     # Lightning notes the constructor's arguments under such names, and would rebuild from them.

@@ -6,8 +6,10 @@ from torch.nn import functional
 
 from flwr_kldselect.checks import check_real
 from flwr_kldselect.client.classes import Classes
+from flwr_kldselect.client.discretion import refusal
 from flwr_kldselect.client.labels import Labels
-from flwr_kldselect.client.sampler import Instructions, QuotaSampler
+from flwr_kldselect.client.messages import Instructions
+from flwr_kldselect.client.sampler import QuotaSampler
 
 
 class LogitAdjustedLoss(torch.nn.Module):
@@ -49,10 +51,9 @@ class LogitAdjustedLoss(torch.nn.Module):
         outputs = logits.shape[1] if logits.ndim == 2 else 1
         missing = max(outputs, 2) - len(self._offsets)
         if missing < 0:
-            raise ValueError(
-                f"the model has {'a single logit' if outputs == 1 else f'{outputs} outputs'}, "
-                f"but the samples include class {len(self._offsets) - 1}"
-            )
+            found = "a single logit" if outputs == 1 else f"{outputs} outputs"
+            detail = f"the samples include class {len(self._offsets) - 1}"
+            raise refusal(f"the model has {found}, and a sample's class is beyond that", detail)
         self._offsets = functional.pad(self._offsets, (0, missing)).to(logits)
         if outputs == 1:
             return _binary_loss(logits + (self._offsets[1] - self._offsets[0]), targets)
@@ -61,10 +62,8 @@ class LogitAdjustedLoss(torch.nn.Module):
 
 def _binary_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     if targets.numel() != logits.numel():
-        raise ValueError(
-            f"single logits of shape {tuple(logits.shape)} need one target each, got shape "
-            f"{tuple(targets.shape)}"
-        )
+        shapes = f"{tuple(logits.shape)} need one target each, got shape {tuple(targets.shape)}"
+        raise ValueError(f"single logits of shape {shapes}")
     targets = targets.reshape(logits.shape).to(logits.dtype)
     # PyTorch would take -1 or 2, and return a loss that has no minimum.
     if ((targets < 0) | (targets > 1)).any():

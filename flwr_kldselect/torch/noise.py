@@ -25,7 +25,8 @@ def noise_like(inputs: Tensor) -> Tensor:
     noise = torch.tensor(_noise(tuple(inputs.shape[1:])), device=inputs.device)
     least, most = (float(end) for end in torch.aminmax(inputs))
     if least >= 0 and most > 0:  # not standardised, such as pixels up to 1 or 255
-        noise = (0.45 + 0.25 * noise).clamp(0, 0.999) * 16 ** max(0, math.ceil(math.log(most, 16)))
+        # The nearest power, since nodes whose largest values lie around 1 must agree on it.
+        noise = (0.45 + 0.25 * noise).clamp(0, 0.999) * 16 ** max(0, round(math.log(most, 16)))
     # Convolutions are fastest in the order of axes that the user has chosen.
     is_last = inputs.ndim == 4 and inputs.is_contiguous(memory_format=torch.channels_last)
     order = torch.channels_last if is_last else torch.contiguous_format

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 from flwr_kldselect.client.sampler import QuotaSampler
 from flwr_kldselect.client.turn import Turn, secret_uniform
 from flwr_kldselect.protocol import MisuseError
-from flwr_kldselect.torch.batches import on_device
+from flwr_kldselect.torch.batches import cross_entropy, on_device
 from flwr_kldselect.torch.loader import look_at_labels, one_by_one, over_quota
 
 # Each gradient is divided by its norm plus this, so there is no bound to tune: Bu et al., 2023.
@@ -34,16 +34,18 @@ def private_backward(
     loader: DataLoader[Any],
     quota: QuotaSampler,
 ) -> float:
-    """Book a step and draw it from ``quota``. Leave the sum in ``grad``, and return its noise."""
+    """Draw a step from ``quota`` and book it. Leave the sum in ``grad``, and return its noise."""
     objective = _Objective(model, loss)
     leaves: Tensors = {name: p for name, p in objective.named_parameters() if p.requires_grad}
     if not leaves or any(p.is_complex() for p in leaves.values()):
         raise MisuseError("a private step needs trainable parameters, and all of them real")
-    if len(quota):  # before the booking, so that a fault of the loader or the labels costs nothing
+    if len(quota):  # whatever the draw will be
         over_quota(loader, quota)
         look_at_labels(loader, message, quota)
-    quota.drawn, noise = turn.draw(quota.labels)
-    samples = (on_device(one, model) for one in one_by_one(loader, quota))
+    quota.drawn = turn.draw(quota.labels)
+    # A user's loss may squeeze a batch of one, so it gets each sample twice.
+    singles = one_by_one(loader, quota, twice=loss is not cross_entropy)
+    samples = (on_device(one, model) for one in singles)
     totals = {n: torch.zeros(p.shape, device=p.device) for n, p in leaves.items()}
     for gradients in _gradients(objective, leaves, samples, loader.batch_size or 1):
         rows = [g.reshape(len(g), -1).float() for g in gradients.values()]
@@ -54,9 +56,8 @@ def private_backward(
             # Not under the user's autocast, whose rounding could lengthen a gradient.
             with torch.autocast(row.device.type, enabled=False):
                 totals[name].view(-1).add_((1 / (norms + _SOFTNESS)).to(row) @ row)
-    for piece in (
-        piece for total in totals.values() for piece in torch.split(total.view(-1), _AT_ONCE)
-    ):
+    noise = turn.book()  # only now, so that an app that fails spends nothing
+    for piece in (part for t in totals.values() for part in torch.split(t.view(-1), _AT_ONCE)):
         # In float64, so that the rounding to float32 wipes out the noise's last bits.
         normal = torch.special.ndtri(torch.from_numpy(secret_uniform(len(piece))))
         piece.copy_(piece.cpu() + noise * normal)

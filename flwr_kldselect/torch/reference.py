@@ -29,13 +29,6 @@ class Reference(ExitStack):
 
     Layers that bring statistics keep them. Without ``inputs``, the reference is noise in the form
     of what the model is first called with.
-
-    Attributes
-    ----------
-    blanks : list
-        The fresh layers' buffers of statistics.
-    statistics : dict
-        The reference's means and variances, by the ``id`` of the buffer that they belong in.
     """
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
@@ -45,9 +38,10 @@ class Reference(ExitStack):
         self._fresh = [layer for layer, name in self._layers.items() if _is_fresh(layer, name)]
         self._is_measuring = self._has_measured = False
         # For each layer, a scale and a shift that depend on the reference.
-        self._affine: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._affine: dict[Any, tuple[Tensor, Tensor]] = {}
         self._cuts: list[tuple[Tensor, Tensor]] = []
         self._unchecked: nn.Module | None = None
+        # The fresh layers' buffers, and by their ``id`` the reference's statistics for them.
         self.blanks: list[Any] = [b for x in self._fresh for b in (x.running_mean, x.running_var)]
         self.statistics: dict[int, Tensor] = {}
 
@@ -106,17 +100,15 @@ class Reference(ExitStack):
         for layer, ends in self._affine.items():
             cuts = [end.detach().requires_grad_(end.requires_grad) for end in ends]
             self._cuts += zip(ends, cuts, strict=True)
-            _substitute(layer, *cuts)
+            layer._parameters.update(weight=cuts[0], bias=cuts[1])
 
     def _before_layer(self, layer: Any, arguments: tuple[Tensor, ...]) -> None:
         if self._is_measuring:
             if layer not in self._affine:  # a layer that is used twice has room for one set
-                self._affine[layer] = self._fit(layer, arguments[0])
-                _substitute(layer, *self._affine[layer])
+                weight, bias = self._affine[layer] = self._fit(layer, arguments[0])
+                layer._parameters.update(weight=weight, bias=bias)
         elif not self._has_measured:
-            raise MisuseError(
-                f"{protocol.NEEDS_REFERENCE}, since the loss does not call model(...)"
-            )
+            raise MisuseError(f"{protocol.NEEDS_REFERENCE}, as the loss does not call model(...)")
         elif layer is self._unchecked:
             self._unchecked = None
             _check_scale(layer, arguments[0].detach())
@@ -156,9 +148,8 @@ class _Moments(torch.autograd.Function):
         inputs, mean = context.saved_tensors
         count, shape = inputs.numel() / len(mean), (-1, *[1] * (inputs.ndim - 2))
         slope = 2 * by_variance / count
-        return torch.addcmul(
-            (by_mean / count - slope * mean).view(shape), inputs, slope.view(shape)
-        )
+        shift = by_mean / count - slope * mean
+        return torch.addcmul(shift.view(shape), inputs, slope.view(shape))
 
 
 def _is_fresh(layer: _BatchNorm, name: str) -> bool:
@@ -168,11 +159,6 @@ def _is_fresh(layer: _BatchNorm, name: str) -> bool:
             "node's own skewed batch. Remove that argument"
         )
     return not (layer.running_mean.any() or (layer.running_var != 1).any())
-
-
-def _substitute(layer: Any, weight: Tensor, bias: Tensor) -> None:
-    """Put other tensors in the place of a layer's parameters."""
-    layer._parameters.update(weight=weight, bias=bias)
 
 
 def _check_scale(layer: Any, inputs: Tensor) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from flwr_kldselect.protocol import Quota, encode_quota
+from flwr_kldselect.protocol import Quota, encode
 from flwr_kldselect.torch import with_quota
 
 SAMPLES = 10_000_000
@@ -41,6 +41,6 @@ if __name__ == "__main__":
         numbers = np.random.default_rng(0).integers(num_classes, size=SAMPLES)
         held = np.bincount(numbers)
         for size, counts in (("All", held), ("A hundredth", held // 100)):
-            quota = encode_quota(Quota(counts, held // 3, seed=0, server_round=1))
+            quota = encode(Quota(counts, held // 3, seed=0, server_round=1))
             compare(f"{size} of {num_classes:,} classes", torch.from_numpy(numbers), quota)
     compare("None, as under FedAvg", torch.from_numpy(numbers), {})

@@ -129,7 +129,7 @@ def test_a_round_budget_keeps_many_classes_even(seats, budget):
 @pytest.mark.parametrize("budget", [{"round_budget": 64}, {"client_budget": 7}])
 def test_a_budget_under_the_number_of_classes_still_reaches_them_all(budget):
     outlook = look_ahead(np.full((20, 100), 5), SelectionOptions(**budget), 8)
-    assert outlook.absent_classes == ()
+    assert outlook.rounds[-1].absent_classes == ()
     assert sum(outline.quotas.sum(axis=0) for outline in outlook.rounds).all()
 
 

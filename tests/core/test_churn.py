@@ -203,7 +203,8 @@ def test_a_refresh_finds_data_on_a_node_that_had_none():
 
 def test_memory_stays_flat_under_churn():
     grid, sizes = Federation(one_class_each(20)), []
-    strategy = make_strategy(keep_plans=10, forget_after=10)
+    # Silent queries end at once, or their number would depend on the machine's speed.
+    strategy = make_strategy(keep_plans=10, forget_after=10, query_timeout=1e-9)
 
     def after_round(number):
         for partition in (2 * number, 2 * number + 1):

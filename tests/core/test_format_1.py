@@ -75,12 +75,12 @@ def test_the_settings_and_their_defaults():
 
 
 def test_messages_are_read_and_written_as_recorded():
-    assert protocol.encode_query(protocol.decode_query(MESSAGES["query"])) == MESSAGES["query"]
-    histogram = protocol.decode_histogram(MESSAGES["histogram"])
+    assert protocol.encode(protocol.decode(protocol.Query, MESSAGES["query"])) == MESSAGES["query"]
+    histogram = protocol.decode(protocol.Histogram, MESSAGES["histogram"])
     assert (histogram.key, histogram.counts.tolist(), histogram.is_noisy) == ("0", [30], False)
-    assert protocol.encode_histogram(histogram) == MESSAGES["histogram"]
+    assert protocol.encode(histogram) == MESSAGES["histogram"]
     config = MESSAGES["train-config"]
-    assert {"server-round": 2, **protocol.encode_quota(protocol.decode_quota(config))} == config
+    assert {"server-round": 2, **protocol.encode(protocol.decode(protocol.Quota, config))} == config
     assert set(range(30)) - set(QuotaSampler(config, [0] * 30)) == {1, 9}
 
 

@@ -22,6 +22,7 @@ from flwr_kldselect import (
     ServerMuon,
     ServerShampoo,
     check_labels,
+    gradient_reply,
     label_source,
     legacy,
     protocol,
@@ -116,7 +117,7 @@ def test_local_dp_on_one_handler_counts_too():
 
 def test_so_does_the_legacy_mod():
     def answer(message, context):
-        return legacy.histogram_properties(protocol.encode_query(None), [0, 1], context)
+        return legacy.histogram_properties(protocol.encode(protocol.Query(None)), [0, 1], context)
 
     LocalGrid(ClientApp())  # Flower makes messages only within a run
     message = Message(RecordDict(), dst_node_id=2, message_type="get_properties")
@@ -141,6 +142,7 @@ def at_17(value, usual=0):
         lambda: RarestLabel(["secret"]).from_indicators({"secret": at_17(77)}),
         lambda: RarestLabel(["secret"]).from_indicators({}),
         lambda: Bins([1]).from_values(at_17(np.nan)),
+        lambda: Bins([1]).from_values(at_17("secret")),
     ],
 )
 def test_a_label_its_name_and_its_position_go_to_the_nodes_log_alone(mistake, caplog):
@@ -188,3 +190,12 @@ def test_no_quota_is_under_eight_samples_or_all_that_a_node_holds(selector, roun
         plan = select(histograms, selector=selector, round_budget=round_budget, state=state)
         least, state = histograms[plan.clients].sum(axis=1).clip(max=8), plan.state
         assert (plan.quotas.sum(axis=1) >= least).all()
+
+
+def test_labels_in_the_place_of_the_message_are_not_quoted():
+    for mistake in (
+        partial(QuotaSampler, ["flu"], [0]),
+        partial(gradient_reply, ["flu"], [], 1, 1),
+    ):
+        with pytest.raises(TypeError, match=r"got a list$"):
+            mistake()

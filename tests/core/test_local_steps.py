@@ -14,7 +14,7 @@ from flwr.server import LegacyContext, ServerConfig
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 from flwr_kldselect import FederationError, QuotaSampler, ServerShampoo, label_source, legacy
-from flwr_kldselect.protocol import Quota, encode_quota
+from flwr_kldselect.protocol import Quota, encode
 from flwr_kldselect.sim.local_grid import LocalGrid
 
 RECIPE = {"selector": "stratified", "client_budget": 64, "local_steps": 1, "settle_time": 0}
@@ -156,7 +156,7 @@ def test_offsets_are_finite_and_bad_targets_are_named():
     ],
 )
 def test_batches_obey_the_server_and_otherwise_the_caller(steps, batch_size, sizes):
-    config = encode_quota(Quota(np.array([6, 4]), np.zeros(2, int), 0, 1, steps))
+    config = encode(Quota(np.array([6, 4]), np.zeros(2, int), 0, 1, steps))
     sampler = QuotaSampler(config, [0, 1] * 20)
     first, second = sampler.batches(batch_size), sampler.batches(batch_size)
     assert list(map(len, first)) == sizes

@@ -121,5 +121,5 @@ def test_an_unusable_loss_is_warned_of_once(selector, loss, caplog):
 
 
 def test_a_history_of_another_table_is_refused():
-    with pytest.raises(ValueError, match=r"history.rounds must be an array of shape \(20,\)"):
+    with pytest.raises(ValueError, match=r"history.rounds must have shape \(20,\)"):
         select(EVEN, history=History.blank(3))

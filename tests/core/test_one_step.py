@@ -7,11 +7,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import FedAvg
 from linear_nodes import MIXED, POINTS, SKEWED, accuracy, blank, nodes, train, two_calls
 
-from flwr_kldselect import (
-    FederationError,
-    KLDSelect,
-    OneStep,
-)
+from flwr_kldselect import FederationError, KLDSelect, OneStep
 
 
 def test_who_holds_which_sample_makes_no_difference():

@@ -1,5 +1,6 @@
 """ServerShampoo's step, and what both optimisers promise on real models."""
 
+import copy
 import inspect
 import tracemalloc
 from dataclasses import dataclass
@@ -250,7 +251,7 @@ def test_the_signatures_show_fedavgs_keywords_with_their_defaults(kind):
 def test_a_step_is_a_function_of_its_state(method):
     def update(state, seed):
         change, is_touched = noise((5, 7), seed), np.ones((5, 7), bool)
-        return step.direction(method, state, change, is_touched, momentum=0.8, longest_block=4)
+        return change, step.direction(method, copy.deepcopy(state), change, is_touched, 0.8, 4)
 
     weights = noise((5, 7))
     _, state = update(step.init(weights), 1)

@@ -2,14 +2,7 @@
 
 import numpy as np
 import pytest
-from federation import (
-    Federation,
-    initial_model,
-    make_strategy,
-    one_class_each,
-    play,
-    run,
-)
+from federation import Federation, initial_model, make_strategy, one_class_each, play, run
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid

@@ -26,9 +26,10 @@ class Channel:
 
     def receive(self):
         told = {
-            n: protocol.Histogram(n, np.array(HOLDINGS[n])) for n in vars(self).pop("asked", [])
+            n: protocol.Histogram(n, np.array(HOLDINGS[n]), False)
+            for n in vars(self).pop("asked", [])
         }
-        return {node: protocol.encode_histogram(histogram) for node, histogram in told.items()}
+        return {node: protocol.encode(histogram) for node, histogram in told.items()}
 
     def abandon(self, node_ids):
         pass

@@ -235,7 +235,7 @@ def test_a_file_that_is_no_log_is_left_alone(tmp_path, content):
 
 
 def test_a_path_that_cannot_be_a_log_is_refused(tmp_path):
-    with pytest.raises(OSError, match="not a plain file"):
+    with pytest.raises(OSError, match="it is a folder"):
         start(1, log=tmp_path)
     with pytest.raises(TypeError, match="log must be a file's path"):
         start(1, log=True)

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flwr_kldselect import QuotaSampler
-from flwr_kldselect.protocol import Quota, as_scalars, encode_quota
+from flwr_kldselect.protocol import Quota, as_scalars, encode
 
 LABELS = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [30, 10, 5]))
 
 
 def config(counts, offsets=None, seed=1, server_round=1):
     offsets = np.zeros(len(counts), int) if offsets is None else np.array(offsets)
-    return encode_quota(Quota(np.array(counts), offsets, seed, server_round))
+    return encode(Quota(np.array(counts), offsets, seed, server_round))
 
 
 @given(

@@ -14,7 +14,7 @@ from manual import FRAMEWORKS
 from torch.utils.data import DataLoader, TensorDataset
 
 from flwr_kldselect import OneStep, QuotaSampler, label_source
-from flwr_kldselect.protocol import Quota, encode_quota
+from flwr_kldselect.protocol import Quota, encode
 from flwr_kldselect.sim.local_grid import LocalGrid
 
 LABELS = np.arange(90) % 3
@@ -31,7 +31,7 @@ def recipe(heading, name="fit"):
 
 
 def config(*counts, steps=None):
-    return encode_quota(Quota(np.array(counts), np.zeros(len(counts), int), 0, 1, steps))
+    return encode(Quota(np.array(counts), np.zeros(len(counts), int), 0, 1, steps))
 
 
 def quota_rows(message, labels=LABELS):

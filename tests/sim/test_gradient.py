@@ -313,3 +313,29 @@ def test_the_users_model_keeps_its_mode_and_its_parameters():
 def test_a_misuse_ends_the_first_round_with_its_remedy(build, inputs, options, cause):
     with pytest.raises(FederationError, match=f"refused.*{cause}"):
         train(build(), inputs, **options)
+
+
+WEIGHTS = torch.tensor([1.0, 2.0, 20.0])
+
+
+def test_class_weights_are_not_cancelled_by_a_nodes_own_mean():
+    def loss(model, batch):
+        return cross_entropy(model(batch[0]), batch[1], WEIGHTS, reduction="none").mean()
+
+    model, criterion = nn.Linear(3, 3), nn.CrossEntropyLoss(WEIGHTS)
+    found = pooled(model, ROWS, loss=loss)["weight"]
+    criterion(model(ROWS), Y).backward()
+    torch.testing.assert_close(found, model.weight.grad * WEIGHTS[Y].mean())
+
+    grid = nodes(model, ROWS, loss=lambda model, batch: criterion(model(batch[0]), batch[1]))
+    with pytest.raises(FederationError, match='reduction="none"'):
+        KLDSelect(OneStep(), settle_time=0).start(grid, sent(model), 1)
+
+
+@pytest.mark.parametrize("top", [1, 16, 255])
+def test_nodes_on_either_side_of_a_usual_range_have_one_reference(top):
+    rows = top * 0.9 * torch.rand(90, 3)
+    rows[:11, 0] = top * 1.07
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+    variances = [c[protocol.STATISTICS]["1.running_var"].numpy() for c in replies(model, rows)]
+    assert all((one == variances[0]).all() for one in variances)

@@ -16,14 +16,14 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from flwr_kldselect import FederationError, QuotaSampler, label_source
-from flwr_kldselect.protocol import Quota, encode_quota
+from flwr_kldselect.protocol import Quota, encode
 from flwr_kldselect.sim.local_grid import LocalGrid
 from flwr_kldselect.strata import Bins
 from flwr_kldselect.torch import with_quota
 
 Y = torch.arange(60) % 3
 DATASET = TensorDataset(torch.arange(60), Y)
-QUOTA = encode_quota(Quota(np.array([9, 0, 4]), np.zeros(3, int), 0, 1))
+QUOTA = encode(Quota(np.array([9, 0, 4]), np.zeros(3, int), 0, 1))
 ROWS = sorted(QuotaSampler(QUOTA, Y))
 
 

@@ -85,7 +85,7 @@ def federate(grid, model, rounds, inner=None, **options):
 def ask(grid, model, counts, turns=1, **config):
     """Return the reply of the first node to an order that a server has made up."""
     quota = protocol.Quota(np.array(counts), np.zeros(len(counts), int), 0, 1, turns=turns)
-    fields = {protocol.GRADIENT: "num-examples", **protocol.encode_quota(quota), **config}
+    fields = {protocol.GRADIENT: "num-examples", **protocol.encode(quota), **config}
     content = RecordDict(
         {"arrays": ArrayRecord(model.state_dict()), "config": ConfigRecord(fields)}
     )
@@ -188,7 +188,7 @@ def test_the_draw_and_the_noise_are_as_booked_and_the_servers_seed_has_no_say(tm
 
     class Counted(TensorDataset):
         def __getitem__(self, row):
-            sizes[-1] += 1
+            sizes[-1] += 0.5  # a loss of the user's gets each sample twice
             return (X[row],)
 
     def loss(model, batch):
@@ -237,14 +237,74 @@ def test_a_spent_node_says_so_in_any_later_run_and_is_not_planned_for(tmp_path, 
     assert not ledger_of(tmp_path, epsilon=5.0).is_spent()
 
 
-def test_a_step_is_booked_before_it_is_taken(tmp_path):
-    def loss(model, batch):
+def test_a_step_is_booked_before_its_reply_is_made(tmp_path):
+    def handle(*arguments):
+        one_step(*arguments)
         raise KeyError("a patient's name")
 
-    reply = ask(nodes(tmp_path, model := nn.Linear(4, 3), loss=loss), model, [200, 0, 0], turns=2)
-    assert "patient" not in reply.error.reason.splitlines()[-1]
+    grid = nodes(tmp_path, model := nn.Linear(4, 3), handle=handle)
+    assert "patient" not in ask(grid, model, [200, 0, 0], turns=2).error.reason.splitlines()[-1]
     assert ledger_of(tmp_path).spent() > 3
     assert (tmp_path / "0.json.ledger").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(("inputs", "secure_sum"), [(5, False), (4, True)], ids=["model", "no mod"])
+def test_an_app_that_cannot_work_spends_nothing(inputs, secure_sum, tmp_path):
+    model = nn.Linear(inputs, 3)
+    with pytest.raises(FederationError):
+        federate(nodes(tmp_path, model), model, 3, secure_sum=secure_sum)
+    assert not list(tmp_path.glob("*.ledger"))
+
+
+class Squeezing(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs).squeeze()
+
+
+def squeezing_loss(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]).squeeze(), batch[1])
+
+
+@pytest.mark.parametrize(("kind", "loss"), [(Squeezing, None), (nn.Linear, squeezing_loss)])
+def test_code_that_fails_on_a_batch_of_one_gives_the_same_step(kind, loss, tmp_path, no_noise):
+    plain, model = nn.Linear(4, 3), kind(4, 3)
+    model.load_state_dict(plain.state_dict())
+    wanted = ask(nodes(tmp_path / "a", plain), plain, [10**4, 0, 0])
+    found = ask(nodes(tmp_path / "b", model, loss=loss), model, [10**4, 0, 0])
+    assert flat(found) == pytest.approx(flat(wanted), abs=1e-3)
+
+
+def test_the_only_holder_of_a_class_lasts_to_the_end(tmp_path):
+    split = [*np.arange(800).reshape(8, -1), np.arange(800, 900)]
+    grid = nodes(tmp_path, model := nn.Linear(4, 3), split)
+    for context in grid.contexts.values():
+        context.node_config["kldselect-epsilon"] = 100.0
+    strategy, _ = federate(grid, model, 20, max_clients=3, target="uniform")
+    assert all("8" in plan.replied for plan in strategy.plans.values())
+
+
+def test_a_spare_that_is_always_late_shows_what_it_has_spent(tmp_path):
+    grid = nodes(tmp_path, model := nn.Linear(4, 3))
+    pull, late = grid.pull_messages, []
+
+    def pull_node_0_late(message_ids):
+        replies = pull(message_ids)
+        arrived = [r for r in late if r.metadata.reply_to_message_id in message_ids]
+        late[:] = [r for r in replies if r.metadata.src_node_id == 2] or late
+        return arrived + [r for r in replies if r.metadata.src_node_id != 2]
+
+    grid.pull_messages = pull_node_0_late
+    strategy, _ = federate(grid, model, 6, max_clients=3, spare_clients=3)
+    *_, last = (m for plan in strategy.plans.values() for m in plan.outcomes if m.client == "0")
+    assert last.status == "spare"
+    assert 1 < last.epsilon < ledger_of(tmp_path).spent()
+
+
+def test_nobody_waits_for_budgets_that_are_spent(tmp_path, caplog, warnings_logged):
+    model = nn.Linear(4, 3)
+    federate(nodes(tmp_path, model), model, 3, OneStep(num_rounds=2, fraction_evaluate=0.0))
+    assert "is spent" in warnings_logged("round 3 is skipped")[0]
+    assert "waiting up to" not in caplog.text
 
 
 def test_the_stored_ledger_opens_and_a_damaged_one_stops_the_node(tmp_path):
@@ -283,7 +343,7 @@ def test_no_other_server_gets_anything(tmp_path):
         assert all(reply.has_error() for reply in grid.send_and_receive(messages))
     context = Context(1, 2, settings(tmp_path), RecordDict(), {})
     with pytest.raises(ValueError, match="needs one_step"):
-        legacy.histogram_properties(protocol.encode_query(None), [0], context)
+        legacy.histogram_properties(protocol.encode(protocol.Query(None)), [0], context)
 
 
 @pytest.mark.parametrize(

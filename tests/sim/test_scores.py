@@ -8,7 +8,7 @@ NEW_KEYS = ("balanced-accuracy", "macro-auc", "calibration-error")
 
 
 def figures(probabilities, labels):
-    line = score(np.log(probabilities), np.array(labels)).figures()
+    line = score(np.log(probabilities), np.array(labels))
     return [line[key] for key in ("accuracy", *NEW_KEYS)]
 
 

@@ -8,15 +8,10 @@ from datasets import Dataset
 from federation import make_strategy
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from torch.utils.data import (
-    ConcatDataset,
-    DataLoader,
-    Subset,
-    TensorDataset,
-)
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from flwr_kldselect import QuotaSampler, label_source
-from flwr_kldselect.protocol import Quota, encode_quota
+from flwr_kldselect.protocol import Quota, encode
 from flwr_kldselect.sim.local_grid import LocalGrid
 from flwr_kldselect.torch import LogitAdjustedLoss, with_quota
 
@@ -25,7 +20,7 @@ DATASET = TensorDataset(torch.arange(60), LABELS)
 
 
 def config(*counts):
-    return encode_quota(Quota(np.array(counts), np.zeros(len(counts), int), 0, 1))
+    return encode(Quota(np.array(counts), np.zeros(len(counts), int), 0, 1))
 
 
 def epoch(loader):
@@ -158,7 +153,11 @@ def test_a_single_logit_has_the_loss_of_two(shape, target_shape, dtype, counts):
 @pytest.mark.parametrize(
     ("counts", "targets", "message"),
     [
-        ((1, 1, 1), [0, 1], "single logit, but the samples include class 2"),
+        (
+            (1, 1, 1),
+            [0, 1],
+            "single logit, and a sample's class is beyond that. The node's own log",
+        ),
         ((1, 1), [-1, 1], "from 0 to 1"),
         ((1, 1), [[0, 1], [1, 0]], "one target each"),
     ],

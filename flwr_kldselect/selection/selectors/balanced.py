@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flwr_kldselect.selection.counts import Floats, Ints
-from flwr_kldselect.selection.cut_search import CutSearch, least_klds
+from flwr_kldselect.selection.cutting import CutSearch, least_klds
 from flwr_kldselect.selection.growing_pool import ExactPool, RoughPool
 from flwr_kldselect.selection.participation import sparing
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
@@ -37,7 +37,6 @@ class Balanced:
     """Builds a cohort from the longest-waiting clients, then trims it to the threshold."""
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the round's cohort."""
         return sparing(_choose, request)
 
 

@@ -27,22 +27,18 @@ class FedCBS(Checked):
     exploration: Real = 10.0
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the round's cohort."""
         rows = request.candidates
         offers = request.rows(rows).astype(np.float64)
         sizes = request.sizes[rows]
         visits = request.state.picks[rows] + 1.0
-        bonus = np.sqrt(1.5 * math.log(request.state.round + 1) / visits)
+        bonus = self.exploration * np.sqrt(1.5 * math.log(request.state.round + 1) / visits)
 
         picked: list[int] = []
         for draw in range(1, request.max_clients + 1):
             pools = offers + offers[picked].sum(axis=0)
             gaps = pools / (sizes + sizes[picked].sum())[:, None] - request.target
             qcid = np.maximum(np.einsum("ij,ij->i", gaps, gaps), _LEAST_QCID)
-            if draw == 1:
-                log_weights = np.log(1 / qcid + self.exploration * bonus)
-            else:
-                log_weights = -draw * np.log(qcid)
+            log_weights = -draw * np.log(qcid) if picked else np.log(1 / qcid + bonus)
             log_weights[picked] = -np.inf
             # The Gumbel-max draw works on logarithms, where QCID^-m cannot overflow.
             picked.append(int((log_weights + request.rng.gumbel(size=len(rows))).argmax()))

@@ -23,7 +23,6 @@ class FedEntOpt(Checked):
     buffer_share: Share = 0.5
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the round's cohort."""
         # Shuffled, so that ties do not always go to the same client.
         rows = request.rng.permutation(request.candidates)
         offers = request.rows(rows).astype(np.float64)

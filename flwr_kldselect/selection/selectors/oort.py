@@ -43,7 +43,6 @@ class Oort(Checked):
     cutoff: Share = 0.7
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the round's cohort."""
         rows, seats, rng = request.candidates, request.max_clients, request.rng
         is_tried = request.history.rounds[rows] > 0
         tried, untried = rows[is_tried], rows[~is_tried]

@@ -6,7 +6,7 @@ import numpy as np
 
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.selection.divergence import kld
-from flwr_kldselect.selection.quota_math import cap_rows, turn_sizes
+from flwr_kldselect.selection.quota_math import cap_rows
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
 
 _TIE_BITS = 16
@@ -19,7 +19,6 @@ class Paper:
     """The largest client sets a level, and holders of the scarcest class fill it."""
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the round's cohort."""
         queue = _Queue(request)
         clients = [queue.take_largest()]
         quotas = [request.rows(clients)[0]]
@@ -54,7 +53,7 @@ def _quota_past_level(request: SelectionRequest, client: int, room: Ints) -> Int
     """Give a client that joins only for ``min_clients`` a quota worth averaging."""
     offer = request.rows([client])
     fitting = np.minimum(room, offer)
-    least = turn_sizes(request.sizes[[client]], request)
+    least = request.turn_sizes([client])
     extra = cap_rows(offer - fitting, np.maximum(least - fitting.sum(), 0))
     quota: Ints = (fitting + extra)[0]
     return quota
@@ -81,10 +80,7 @@ class _Queue:
         place = self._first_fit(ahead[self._request.of_class(label, self._order[ahead]) > 0], room)
         if place is None:
             holders = self._holders(label)
-            split = np.searchsorted(holders, self._position)
-            place = self._first_fit(holders[split:], room)
-            if place is None:
-                place = self._first_fit(holders[:split], room)
+            place = self._first_fit(np.roll(holders, -holders.searchsorted(self._position)), room)
         return None if place is None else self._take(place)
 
     def _holders(self, label: int) -> Ints:

@@ -25,7 +25,6 @@ class PowerOfChoice(Checked):
     draws_per_seat: Annotated[Number, Field(ge=1, le=1e6)] = 2.0
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the round's cohort."""
         rows, seats = request.candidates, request.max_clients
         sizes = row_sums(request.holdings)[rows].astype(np.float64)
         drawn = rows[drawn_by_weight(sizes, round(self.draws_per_seat * seats), request.rng)]

@@ -10,5 +10,4 @@ class Random:
     """Draws clients uniformly. They train on all their data."""
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the round's cohort."""
         return Cohort(request.rng.choice(request.candidates, request.max_clients, replace=False))

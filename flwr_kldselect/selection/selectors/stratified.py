@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from flwr_kldselect.selection.counts import Floats, Ints, Table, column_sums, row_sums
-from flwr_kldselect.selection.cut_search import CutSearch
+from flwr_kldselect.selection.cutting import CutSearch
 from flwr_kldselect.selection.divergence import kld
 from flwr_kldselect.selection.participation import sparing
-from flwr_kldselect.selection.quota_math import cap_rows, turn_sizes
+from flwr_kldselect.selection.quota_math import cap_rows
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
 from flwr_kldselect.selection.waiting_line import WaitingLine, largest
 
@@ -35,7 +35,6 @@ class Stratified:
     """Draws the samples of a class about equally often, whoever holds them."""
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the round's cohort."""
         return sparing(_choose, request)
 
 
@@ -46,7 +45,6 @@ class SecondHolders:
     wanted: Floats
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        """Return the spares."""
         rows, labels = request.rng.permutation(request.candidates), np.flatnonzero(self.wanted > 0)
         offers = np.minimum(request.holdings[np.ix_(rows, labels)], request.sizes[rows, None])
         shares, lacking = offers / self.wanted[labels], np.ones(len(labels))
@@ -109,9 +107,7 @@ def _short_list(request: SelectionRequest, overdue: Ints, weights: Floats | None
         # A client's claim to be listed falls with the share of its data that has been drawn.
         picked = np.flatnonzero(state.picks)
         used = np.zeros(len(request.sizes))
-        used[picked] = row_sums(state.asked[picked]) / np.maximum(
-            row_sums(request.holdings[picked]), 1
-        )
+        used[picked] = row_sums(state.asked[picked]) / row_sums(request.holdings[picked]).clip(1)
         if weights is not None:
             used[picked] /= weights[picked]
         claims = _LEAD * request.rng.random(len(used)) - used
@@ -159,7 +155,7 @@ def _fit(request: SelectionRequest, clients: Ints, quotas: Floats) -> Ints:
     phases = request.rng.random((len(clients), 1))
     running = np.minimum((quotas.cumsum(axis=1) + phases).astype(np.int64), limits[:, None])
     whole: Ints = np.minimum(np.diff(running, axis=1, prepend=0), held)
-    lacking = turn_sizes(limits, request) - whole.sum(axis=1)
+    lacking = request.turn_sizes(clients) - whole.sum(axis=1)
     if len(short := np.flatnonzero(lacking > 0)):
         whole[short] += cap_rows(held[short] - whole[short], lacking[short])
     return whole

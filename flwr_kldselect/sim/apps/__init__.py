@@ -44,9 +44,6 @@ def _main(grid: Grid, context: Context) -> None:
     rounds: list[Line] = []
     run_server(grid, experiment, rounds.append)
     final = [line["accuracy"] for line in rounds[-FINAL_ROUNDS:]]
-    logger.info(
-        "Final accuracy: %.1f%% (mean of the last %d rounds), after %s samples",
-        100 * fmean(final),
-        len(final),
-        f"{sum(sum(line['samples']) for line in rounds):,}",
-    )
+    result = f"{fmean(final):.1%} (mean of the last {len(final)} rounds)"
+    samples = sum(sum(line["samples"]) for line in rounds)
+    logger.info("Final accuracy: %s, after %s samples", result, f"{samples:,}")

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from flwr_kldselect import QuotaSampler, label_source, protocol
 from flwr_kldselect.client import privacy
+from flwr_kldselect.client.hooks import Handler
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.sim.apps import training
 from flwr_kldselect.sim.apps.models import build_model
@@ -30,22 +31,20 @@ TRUTH_RECORD = "simulation"
 
 # The experiment, and a folder that lasts as long as the run.
 Setup = Callable[[Context], tuple[Experiment, Path]]
+_model = functools.lru_cache(maxsize=1)(build_model)
 
 
 def make_client_app(setup: Setup) -> ClientApp:
-    """Return a ClientApp that gets its experiment from ``setup``."""
-
-    def configure_node(
-        message: Message, context: Context, call_next: Callable[[Message, Context], Message]
-    ) -> Message:
+    def configure_node(message: Message, context: Context, call_next: Handler) -> Message:
         # A real node's operator would set these. Flower's engine offers no way to.
         experiment, scratch = setup(context)
         if experiment.epsilon:
-            context.node_config[privacy.EPSILON] = experiment.epsilon
-            context.node_config[privacy.NUM_CLASSES] = load_data(experiment).num_classes
-            context.node_config[privacy.NOISE_FILE] = str(
-                scratch / f"noise-{_partition(context)}.json"
+            config, noise_file = context.node_config, scratch / f"noise-{_partition(context)}.json"
+            config[privacy.EPSILON], config[privacy.NOISE_FILE] = (
+                experiment.epsilon,
+                str(noise_file),
             )
+            config[privacy.NUM_CLASSES] = load_data(experiment).num_classes
         return call_next(message, context)
 
     app = ClientApp(mods=[configure_node])
@@ -64,11 +63,6 @@ def make_client_app(setup: Setup) -> ClientApp:
 
 def _partition(context: Context) -> int:
     return int(context.node_config["partition-id"])
-
-
-@functools.lru_cache(maxsize=1)
-def _model(experiment: Experiment) -> nn.Module:
-    return build_model(experiment)
 
 
 def _train(message: Message, experiment: Experiment, partition: int, labels: Ints) -> Message:
@@ -110,8 +104,8 @@ def _train(message: Message, experiment: Experiment, partition: int, labels: Int
             content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
             reply = Message(content, reply_to=message)
 
-    truth = ConfigRecord({"partition": partition, "counts": sampler.class_counts.tolist()})
-    truth["round"], reply.content[TRUTH_RECORD] = server_round, truth
+    truth = {"partition": partition, "round": server_round}
+    reply.content[TRUTH_RECORD] = ConfigRecord({**truth, "counts": sampler.class_counts.tolist()})
     return reply
 
 

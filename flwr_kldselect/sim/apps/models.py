@@ -1,4 +1,4 @@
-"""The models."""
+"""The built-in models, and building the one that an experiment names."""
 
 import itertools
 import math
@@ -65,10 +65,8 @@ def _own(part: OwnPart, data: Data) -> nn.Module:
     with torch.no_grad():
         logits = model.cpu().eval()(inputs)  # which also gives lazy layers their weights
     found = tuple(logits.shape) if isinstance(logits, torch.Tensor) else logits
-    wanted = (len(inputs), classes)
-    part.require(
-        found == wanted, f"logits of shape {wanted} for inputs {tuple(inputs.shape)}", found
-    )
+    wanted = (2, classes)
+    part.require(found == wanted, f"logits of shape {wanted} for inputs {(2, *shape)}", found)
     part.require(any(p.requires_grad for p in model.parameters()), "a model with weights", model)
     return model
 
@@ -77,8 +75,11 @@ def _head(features: int, num_classes: int) -> list[nn.Module]:
     return [nn.Flatten(), nn.Linear(features, 120), nn.ReLU(), nn.Linear(120, num_classes)]
 
 
+def _pooled_head(channels: int, num_classes: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, num_classes)]
+
+
 def small_cnn(height: int, width: int, channels: int, num_classes: int) -> nn.Module:
-    """Return two pooled convolutions and two dense layers."""
     _check_size("cnn", height, width, 16)
     rows, columns = (((side - 4) // 2 - 4) // 2 for side in (height, width))
     # Pooling before the ReLU gives the same result on a quarter of the values.
@@ -96,9 +97,7 @@ def _cnn4(height: int, width: int, channels: int, num_classes: int) -> nn.Module
         pooling = [nn.MaxPool2d(2)] if outputs < 128 else []
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         layers += [convolution, *pooling, nn.GroupNorm(8, outputs), nn.ReLU()]
-    return nn.Sequential(
-        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, num_classes)
-    )
+    return nn.Sequential(*layers, *_pooled_head(128, num_classes))
 
 
 def residual_net(
@@ -116,8 +115,7 @@ def residual_net(
 
     return nn.Sequential(
         *(layer(channels, width, nn.MaxPool2d(2)), stage(width, 2 * width)),
-        *(stage(2 * width, 4 * width), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
-        nn.Linear(4 * width, num_classes),
+        *(stage(2 * width, 4 * width), *_pooled_head(4 * width, num_classes)),
     )
 
 

@@ -7,19 +7,16 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from flwr_kldselect.torch.trials import undisturbed
+
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed them for a while. On the local engine, clients and server share one process."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    with torch.random.fork_rng(devices=[]):
+    with undisturbed():
         random.seed(seed)
         np.random.seed(seed % 2**32)  # noqa: NPY002
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)  # noqa: NPY002
+        yield

@@ -1,8 +1,9 @@
 """The server's side of every experiment, on every engine."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord
@@ -51,17 +52,14 @@ def run_server(
         if isinstance(strategy, KLDSelect) and experiment.logit_offsets != "none":
             offsets = strategy.logit_offsets(experiment.logit_offsets)
         # Kept aside for the record, since Flower's metrics cannot be null.
-        figures = scores[server_round] = evaluate(model, data, offsets).figures()
+        figures = scores[server_round] = evaluate(model, data, offsets)
         return MetricRecord({key: value for key, value in figures.items() if value is not None})
 
     def record(server_round: int, planned: Line) -> None:
         nonlocal began
-        truth = (
-            _describe(observer.take_counts(server_round), weights / weights.sum())
-            | clock.take_figures()
-        )
+        truth = _describe(observer.take_counts(server_round), weights / weights.sum())
         seconds, began = time.monotonic() - began, time.monotonic()
-        figures = planned | scores.pop(server_round, {})
+        figures = clock.take_figures() | planned | scores.pop(server_round, {})
         on_line({"round": server_round, **truth, **figures, "seconds": round(seconds, 2)})
 
     def record_report(report: RoundReport) -> None:
@@ -130,21 +128,12 @@ class _Observer(GridProxy):
         counts, self._counts, self._round = self._counts, {}, server_round
         return counts
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._note(super().pull_messages(message_ids))
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return self._note(super().send_and_receive(messages, timeout=timeout))
-
-    def _note(self, received: Iterable[Message]) -> list[Message]:
-        replies = list(received)
-        for reply in replies:
+    def _see(self, messages: list[Message], is_up: bool) -> list[Message]:
+        for reply in messages if is_up else ():
             if reply.has_content():
-                truth = reply.content.config_records.get(TRUTH_RECORD)
-                if truth and int(str(truth["round"])) > self._round:  # or it is a spare's late one
-                    self._counts[int(str(truth["partition"]))] = np.array(truth["counts"])
+                truth: Any = reply.content.config_records.get(TRUTH_RECORD)
+                if truth and truth["round"] > self._round:  # or it is a spare's late one
+                    self._counts[truth["partition"]] = np.array(truth["counts"])
             elif reply.error.reason != DROPOUT:
                 raise RuntimeError(f"a client failed: {reply.error.reason}")
-        return replies
+        return messages

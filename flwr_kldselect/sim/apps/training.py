@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from flwr_kldselect.report.records import Line
 from flwr_kldselect.selection.counts import Floats, Ints
-from flwr_kldselect.sim.apps.scores import Scores, score
+from flwr_kldselect.sim.apps.scores import score
 from flwr_kldselect.sim.data.cache import Data
 
 _EVALUATION_BATCH = 128
@@ -45,9 +46,8 @@ def augmented(images: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
     rows = np.clip(np.arange(height) + shifts[0], 0, height - 1)
     columns = np.clip(np.arange(width) + shifts[1], 0, width - 1)
     columns = np.where(rng.random((count, 1)) < 0.5, columns[:, ::-1], columns)
-    places = (np.arange(count)[:, None, None] * height + rows[:, :, None]) * width + columns[
-        :, None
-    ]
+    lines = np.arange(count)[:, None, None] * height + rows[:, :, None]
+    places = lines * width + columns[:, None]
     pixels = images.permute(0, 2, 3, 1).flatten(0, 2)
     moved = pixels.index_select(0, torch.from_numpy(places.ravel()).to(images.device))
     return moved.reshape(count, height, width, -1).permute(0, 3, 1, 2)
@@ -93,8 +93,7 @@ def train(
 
 
 @torch.inference_mode()
-def evaluate(model: nn.Module, data: Data, offsets: Floats | None = None) -> Scores:
-    """Return the model's scores on the evaluation rows."""
+def evaluate(model: nn.Module, data: Data, offsets: Floats | None = None) -> Line:
     model.eval()
     device = next(model.parameters()).device
     batches = even_batches(data.test, _EVALUATION_BATCH)

@@ -21,9 +21,7 @@ def try_parts(experiment: Experiment, model: nn.Module) -> None:
     if experiment.augment and data.is_table:
         raise ValueError("augment needs images, and the data is a table. Name a transform instead")
     if experiment.logit_adjustment and "loss" in parts:
-        raise ValueError(
-            "logit-adjustment changes the built-in loss, so it cannot go with your own"
-        )
+        raise ValueError("logit-adjustment changes the built-in loss, and cannot go with your own")
     if part := parts.get("selector"):
         histograms, options = split_histograms(experiment), selection_options(experiment)
         with part.blamed():

@@ -26,9 +26,8 @@ def read_archive(files: list[Path], label_column: str) -> list[Part] | None:
         return [_idx_pair(idx[0], prefix) for prefix in ("train", "t10k")]
     if train := [p for p in files if p.name == "train" and p.with_name("test").is_file()]:
         column = check_choice("label-column", label_column or "fine_label", _CIFAR_100_LABELS)
-        return [
-            _cifar([train[0].with_name(n)], _CIFAR_100_LABELS[column]) for n in ("train", "test")
-        ]
+        paths = train[0], train[0].with_name("test")
+        return [_cifar([path], _CIFAR_100_LABELS[column]) for path in paths]
     return None
 
 
@@ -60,10 +59,8 @@ def _cifar(paths: list[Path], label_key: str) -> Part:
 
 def _idx_pair(train_images: Path, prefix: str) -> Part:
     name = train_images.name.replace("train", prefix)
-    images = _idx(train_images.with_name(name))
-    return Part(
-        images[..., None], _idx(train_images.with_name(name.replace("images-idx3", "labels-idx1")))
-    )
+    labels = _idx(train_images.with_name(name.replace("images-idx3", "labels-idx1")))
+    return Part(_idx(train_images.with_name(name))[..., None], labels)
 
 
 def _idx(path: Path) -> Pixels:

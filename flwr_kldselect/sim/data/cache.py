@@ -68,25 +68,15 @@ def _load(source: DataSettings) -> Data:
         labels, train, test = index["labels"], index["train"], index["test"]
         if source.validation:
             if source.validation >= len(train):
-                raise ValueError(
-                    f"validation={source.validation} leaves none of the {len(train)} "
-                    "training samples"
-                )
+                found = f"the {len(train)} training samples"
+                raise ValueError(f"validation={source.validation} leaves none of {found}")
             train, test = _hold_out(train, labels, source.validation / len(train))
         inputs = np.load(folder / "images.npy", mmap_mode="r")
         if "is_category" in index:
             inputs = _scaled(inputs, index["is_category"], train)
-        return Data(
-            inputs,
-            labels,
-            train,
-            test,
-            str(index["fingerprint"]),
-            index["mean"],
-            index["deviation"],
-            index.get("clients"),
-            list(map(str, index.get("client_names", ()))),
-        )
+        kept = {name: index.get(name) for name in ("mean", "deviation", "clients")}
+        names, fingerprint = index["client_names"].tolist(), str(index["fingerprint"])
+        return Data(inputs, labels, train, test, fingerprint, **kept, client_names=names)
 
 
 def _scaled(table: Floats, is_category: Mask, train: Ints) -> NDArray[np.float32]:
@@ -110,11 +100,7 @@ def _source_key(source: DataSettings) -> str:
     if places := [place for place in (source.data_dir, *source.site_files) if place]:
         origin = [stamp for place in places for stamp in _stamps(Path(place))]
     columns = (source.client_column, source.ignore_columns, source.category_columns)
-    # A cache without the clients' names has another key.
-    sites = ("named", source.site_files) if source.client_column or source.site_files else ()
-    described = repr(
-        (origin, source.label_column, source.image_size, *(columns if any(columns) else ()), *sites)
-    )
+    described = repr((origin, source.label_column, source.image_size, columns, source.site_files))
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 

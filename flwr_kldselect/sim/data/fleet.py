@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from flwr_kldselect.checks import brief, check_choice, check_positive
+from flwr_kldselect.checks import Positive, brief, check, check_choice
 from flwr_kldselect.sim.data.cache import load_data
 from flwr_kldselect.sim.data.splits import sampled_clients
-from flwr_kldselect.sim.experiment import Experiment, check_setting
+from flwr_kldselect.sim.experiment import KEYS, Experiment
 from flwr_kldselect.tables.cells import is_text
 from flwr_kldselect.tables.column import Column, decimal_mark
 from flwr_kldselect.tables.names import Numbering, folded
@@ -70,12 +70,12 @@ def _read(table: Table, experiment: Experiment) -> Fleet:
 
 
 def _checked(key: str, column: Column, mark: str | None, rows: list[int]) -> list[float]:
-    check = check_positive if key == _COLUMNS[0] else check_setting
+    kind = Positive if key == _COLUMNS[0] else KEYS[key].type
     numbers = column.numbers(mark)
     column.refuse(np.isnan(numbers), "is not a number")
     for row in rows:
         try:
-            check(key, float(numbers[row]))
+            check(key, float(numbers[row]), kind)
         except ValueError as error:
             raise ValueError(f"{column.where(row)}: {error}") from None
     return [float(numbers[row]) for row in rows]

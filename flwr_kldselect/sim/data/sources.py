@@ -39,9 +39,7 @@ def read_parts(source: DataSettings) -> list[Part]:
     else:
         parts = _from_hub(source)
     if source.client_column and parts[0].clients is None:
-        raise ValueError(
-            "client-column needs CSV, Parquet or the Hub, since this data has no columns"
-        )
+        raise ValueError("client-column needs CSV, Parquet or the Hub: this data has no columns")
     if parts[0].is_category is not None:
         if source.image_size:
             raise ValueError("image-size is set, but the data is a table with no images")

@@ -1,9 +1,7 @@
 """Dealing the training set out to clients, with flwr-datasets."""
 
-import contextlib
 import functools
 import hashlib
-import io
 import warnings
 from dataclasses import replace
 
@@ -20,21 +18,9 @@ from flwr_kldselect.sim.experiment import Experiment
 def load_split(experiment: Experiment) -> list[Ints]:
     """Return each client's rows of the data. Some clients may have none."""
     data, e = load_data(experiment), experiment
-    settings = (
-        data.fingerprint,
-        e.validation,
-        e.num_clients,
-        e.partition,
-        e.alpha,
-        e.shards,
-        e.tail,
-        e.seed,
-    )
-    path = (
-        cache_folder()
-        / "splits"
-        / f"{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}.npz"
-    )
+    settings = (e.validation, e.num_clients, e.partition, e.alpha, e.shards, e.tail, e.seed)
+    digest = hashlib.sha256(repr((data.fingerprint, *settings)).encode()).hexdigest()
+    path = cache_folder() / "splits" / f"{digest[:16]}.npz"
     # Cached, so that the engine's workers need not import flwr-datasets.
     if not path.exists():
         partitions = _partition(experiment, data)
@@ -55,39 +41,30 @@ def with_clients_counted(experiment: Experiment) -> Experiment:
 def split_histograms(experiment: Experiment) -> Ints:
     """Return the clients x classes table of the experiment's split."""
     data = load_data(experiment)
-    return np.array(
-        [
-            np.bincount(data.labels[rows], minlength=data.num_classes)
-            for rows in load_split(experiment)
-        ]
-    )
+    labels = (data.labels[rows] for rows in load_split(experiment))
+    return np.array([np.bincount(own, minlength=data.num_classes) for own in labels])
 
 
 def _partition(experiment: Experiment, data: Data) -> list[Ints]:
     from datasets import Dataset
-    from flwr_datasets.partitioner import (
-        DirichletPartitioner,
-        IidPartitioner,
-        Partitioner,
-        ShardPartitioner,
-    )
+    from flwr_datasets import partitioner as kinds
 
     count, seed = experiment.num_clients, experiment.seed
     rows = np.random.default_rng(seed).permutation(data.train)
     rows = _long_tail(rows, data, experiment.tail)
     if experiment.partition == "natural":
-        return _natural_partition(experiment, data, rows)
+        chosen, owners = sampled_clients(experiment, data), np.asarray(data.clients)[rows]
+        return [rows[owners == client] for client in chosen]
     pieces = count * (experiment.shards if experiment.partition == "shards" else 1)
     if pieces > len(rows):
         raise ValueError(f"cannot cut {len(rows)} training samples into {pieces} pieces")
-    partitioner: Partitioner = IidPartitioner(count)
+    partitioner = kinds.IidPartitioner(count)
     if experiment.partition == "dirichlet":
         # With any least size, a small alpha fails.
-        partitioner = DirichletPartitioner(
-            count, "label", experiment.alpha, min_partition_size=0, seed=seed
-        )
+        settings = {"alpha": experiment.alpha, "min_partition_size": 0, "seed": seed}
+        partitioner = kinds.DirichletPartitioner(count, "label", **settings)
     elif experiment.partition == "shards":
-        partitioner = ShardPartitioner(count, "label", experiment.shards, seed=seed)
+        partitioner = kinds.ShardPartitioner(count, "label", experiment.shards, seed=seed)
     partitioner.dataset = Dataset.from_dict({"row": rows, "label": data.labels[rows]})
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # datasets' own
         parts = [partitioner.load_partition(k)["row"][:] for k in range(count)]
@@ -109,23 +86,6 @@ def sampled_clients(experiment: Experiment, data: Data) -> Ints:
             "rows. Leave num-clients out"
         )
     return np.sort(np.random.default_rng([experiment.seed, 0, 0, 5]).permutation(clients)[:count])
-
-
-def _natural_partition(experiment: Experiment, data: Data, rows: Ints) -> list[Ints]:
-    """Return the rows of each client in the column, or of a sample of them."""
-    from datasets import Dataset
-    from flwr_datasets.partitioner import NaturalIdPartitioner
-
-    chosen = sampled_clients(experiment, data)
-    assert data.clients is not None
-    partitioner = NaturalIdPartitioner("client")
-    partitioner.dataset = Dataset.from_dict({"row": rows, "client": data.clients[rows]})
-    parts = {client: np.zeros(0, np.int64) for client in chosen.tolist()}  # a tail can empty one
-    with contextlib.redirect_stderr(io.StringIO()):  # its progress bar has no switch
-        for number in range(partitioner.num_partitions):
-            if (client := partitioner.partition_id_to_natural_id[number]) in parts:
-                parts[client] = np.array(partitioner.load_partition(number)["row"][:], np.int64)
-    return list(parts.values())
 
 
 def _with_slow_classes(parts: list[Ints], data: Data, experiment: Experiment) -> list[Ints]:

@@ -37,11 +37,9 @@ class Samples:
         return [*self.train.values(), *self.test]
 
     def columns(self, option: str, title: str) -> list[Column]:
-        """Return each table's column of this title."""
         return [table.column(option, title) for table in self.tables]
 
     def reject(self, title: str, problem: str) -> NoReturn:
-        """Raise an error about a whole column."""
         raise ValueError(f"{self.tables[0].name}: the column {brief(title)} {problem}")
 
     def clients(self, source: DataSettings) -> Clients | None:
@@ -49,12 +47,12 @@ class Samples:
         if source.client_column:
             columns = [t.column("client-column", source.client_column) for t in self.train.values()]
             ranks, names = _ranks(columns, "client")
-            return Clients(np.concatenate(ranks), names)
+            return np.concatenate(ranks), names
         if not source.site_files:
             return None
         names = sorted(self.train, key=_sort_key)
         sizes = [len(table.columns[0]) for table in self.train.values()]
-        return Clients(np.repeat([names.index(name) for name in self.train], sizes), names)
+        return np.repeat([names.index(name) for name in self.train], sizes), names
 
 
 def load_table(path: Path, label_titles: Sequence[str]) -> Table:
@@ -79,9 +77,7 @@ def as_parts(samples: Samples, label_titles: Sequence[str], source: DataSettings
 
     def named(option: str, wanted: Sequence[str]) -> set[str]:
         """Return the titles that an option names. One site's table may be alone in having one."""
-        return {
-            titles[(matches(title, titles) or [first.find(option, title)])[0]] for title in wanted
-        }
+        return {titles[(matches(t, titles) or [first.find(option, t)])[0]] for t in wanted}
 
     cut = sum(len(table.columns[0]) for table in samples.train.values())
     labels, clients = _labels(samples, label, cut), samples.clients(source)
@@ -132,11 +128,9 @@ def _labels(samples: Samples, title: str, cut: int) -> Ints:
     ranks, names = _ranks(columns, "class")
     labels = np.concatenate(ranks)
     if not 1 < len(names) <= min(_MOST_CATEGORIES, max(10, len(labels) // 2)):
-        samples.reject(
-            title,
-            f"has {len(names):,} distinct values in {len(labels):,} rows. The label-column needs "
-            f"2 to {_MOST_CATEGORIES:,} classes, each with several rows",
-        )
+        found = f"has {len(names):,} distinct values in {len(labels):,} rows"
+        wanted = f"2 to {_MOST_CATEGORIES:,} classes, each with several rows"
+        samples.reject(title, f"{found}. The label-column needs {wanted}")
     columns[-1].refuse(~np.isin(ranks[-1], labels[:cut]), "is a class that no training row has")
     return labels
 
@@ -164,15 +158,9 @@ def _categories(samples: Samples, columns: list[Column], is_forced: bool) -> Int
         for column in columns:
             column.numbers(".", f". Correct it, or {_WAYS_OUT}")
     if len(names) > _MOST_CATEGORIES:
-        samples.reject(
-            title,
-            f"has {len(names):,} categories, and the limit is {_MOST_CATEGORIES:,}. Add it to "
-            "ignore-columns",
-        )
+        found = f"has {len(names):,} categories, and the limit is {_MOST_CATEGORIES:,}"
+        samples.reject(title, f"{found}. Add it to ignore-columns")
     if not is_forced and len(names) > min(_USUAL_CATEGORIES, max(10, len(codes) // 2)):
-        samples.reject(
-            title,
-            f"has {len(names):,} distinct texts, such as {brief(names[0])}, and looks like names "
-            f"or notes. To go on, {_WAYS_OUT}",
-        )
+        found = f"has {len(names):,} distinct texts, such as {brief(names[0])}"
+        samples.reject(title, f"{found}, and looks like names or notes. To go on, {_WAYS_OUT}")
     return codes

@@ -16,9 +16,7 @@ _SECTIONS = ("seeds", "defaults", "splits", "methods")
 _TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx")
 _PACKAGE = Path(__file__).parents[2]
 # A wheel has the configs inside the package, and a checkout beside it.
-_SHIPPED = next(
-    (d for d in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if d.is_dir()), _PACKAGE
-)
+_SHIPPED = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
 
 Tables = dict[str, dict[str, Any]]
 
@@ -36,7 +34,6 @@ class Run:
         return f"{self.method}, {self.split}, seed {self.experiment.seed}"
 
     def path(self, out: Path) -> Path:
-        """Return where the run's record is kept."""
         return out / slug(self.split) / slug(self.method) / f"seed-{self.experiment.seed}.jsonl"
 
 
@@ -113,22 +110,18 @@ def _expand(document: dict[str, Any], overrides: dict[str, object]) -> list[Run]
         raise ValueError(f"seeds has a number twice: {seeds}")
 
     defaults = _settings("defaults", document.get("defaults", {}))
-    splits = _tables("splits", document)
-    methods = _tables("methods", document)
-    splits_of = _scopes(methods, "split", splits)
-    methods_of = _scopes(splits, "method", methods)
+    splits, methods = _tables("splits", document), _tables("methods", document)
+    splits_of, methods_of = _scopes(methods, "split", splits), _scopes(splits, "method", methods)
     for section, tables in (("splits", splits), ("methods", methods)):
         for name, table in tables.items():
             _settings(f"{section}.{name}", table)
+
+    def experiment(split: str, method: str, seed: int) -> Experiment:
+        given = {**defaults, **splits[split], **methods[method], **overrides, "seed": seed}
+        return Experiment.from_settings(given)
+
     return [
-        Run(
-            split,
-            method,
-            (row, column),
-            Experiment.from_settings(
-                {**defaults, **splits[split], **methods[method], **overrides, "seed": seed}
-            ),
-        )
+        Run(split, method, (row, column), experiment(split, method, seed))
         for seed in seeds
         for row, split in enumerate(splits)
         for column, method in enumerate(methods)

@@ -1,6 +1,7 @@
 """The two ways to connect an experiment's server and clients."""
 
 from collections.abc import Callable
+from typing import Any
 
 from flwr.app import Context
 from flwr.clientapp import ClientApp
@@ -33,13 +34,9 @@ def run_on_flower(server: Server, client_app: ClientApp, experiment: Experiment)
     def main(grid: Grid, _: Context) -> None:
         server(grid)
 
-    resources = {
-        "num_cpus": experiment.client_cpus,
-        "num_gpus": experiment.client_gpus if uses_cuda(experiment) else 0.0,
-    }
-    run_simulation(
-        app, client_app, experiment.num_clients, backend_config={"client_resources": {**resources}}
-    )
+    gpus = experiment.client_gpus if uses_cuda(experiment) else 0.0
+    backend: Any = {"client_resources": {"num_cpus": experiment.client_cpus, "num_gpus": gpus}}
+    run_simulation(app, client_app, experiment.num_clients, backend_config=backend)
 
 
 ENGINES = {"local": run_local, "flower": run_on_flower}

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from pathlib import Path
@@ -19,16 +20,11 @@ def run_sweep(
     runs: list[Run], out: Path, engine: str, jobs: int | None, console: Console
 ) -> list[Run]:
     """Finish the runs that ``out`` lacks, and return those that failed."""
-    found = [check_run(run, out) for run in runs]
-    todo = [
-        run for run, record in zip(runs, found, strict=True) if not (record and record.is_finished)
-    ]
+    todo = [run for run in runs if not ((record := check_run(run, out)) and record.is_finished)]
     _say(console, f"{len(runs)} runs, {len(runs) - len(todo)} already finished, in {out}")
     if not todo:
         return []
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     # Flower's engine spreads each run over the cores itself.
     workers = min(jobs or (cores if engine == "local" else 1), len(todo))
     pool = ProcessPoolExecutor(
@@ -52,24 +48,25 @@ def _watch(futures: dict[Future[None], Run], out: Path, console: Console) -> lis
     failed, waiting = [], set(futures)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, speed_estimate_period=600, transient=True) as progress:
-        bar = progress.add_task(
-            "Rounds",
-            total=sum(run.experiment.rounds for run in futures.values()),
-            completed=sum(_rounds_done(run, out) for run in futures.values()),
-        )
-        ended_rounds = 0
+
+        def done() -> int:
+            return sum(
+                _rounds_done(r, out) if f in waiting else r.experiment.rounds
+                for f, r in futures.items()
+            )
+
+        total = sum(run.experiment.rounds for run in futures.values())
+        bar = progress.add_task("Rounds", total=total, completed=done())
         while waiting:
             ended, waiting = wait(waiting, timeout=1, return_when=FIRST_COMPLETED)
             for future in ended:
                 run, error = futures[future], future.exception()
-                ended_rounds += run.experiment.rounds
                 if error is not None:
                     failed.append(run)
                 outcome = "finished" if error is None else f"FAILED: {error}"
                 first, *trace = outcome.strip().split("\n")
                 _say(console, f"{run}: {first}", *(f"    {line}" for line in trace))
-            under_way = sum(_rounds_done(futures[future], out) for future in waiting)
-            progress.update(bar, completed=ended_rounds + under_way)
+            progress.update(bar, completed=done())
     return failed
 
 

@@ -77,28 +77,22 @@ def check_folder(config: list[Run], out: Path) -> None:
 
 def _check_settings(path: Path, record: records.Record, experiment: Experiment) -> None:
     # Through Experiment, so that a setting newer than the record has its default.
-    saved = {
-        **Experiment.from_record(record.header["config"]).identity(),
-        "data": record.header["data"],
-    }
+    saved = Experiment.from_record(record.header["config"]).identity()
+    saved["data"], code = record.header["data"], record.header.get("code", {})
     wanted = {**with_target(experiment).identity(), "data": load_data(experiment).fingerprint}
-    for key, value in wanted.items():
-        if saved[key] != value:
-            raise ValueError(
-                f"{path} was run with {key} = {saved[key]!r}, and this config has "
-                f"{value!r}. Choose another --out, or move the old results away"
-            )
+    changes = [
+        f"with {key} = {saved[key]!r}, and this config has {value!r}"
+        for key, value in wanted.items()
+        if saved[key] != value
+    ]
     if record.header.get("fleet") != load_fleet(experiment):
-        raise ValueError(
-            f"{path} was run with another fleet-table. Choose another --out, or move the "
-            "old results away"
-        )
+        changes.append("with another fleet-table")
     for key, fingerprint in _code(experiment).items():
-        if record.header.get("code", {}).get(key) != fingerprint:
-            raise ValueError(
-                f"{path} was run before the code of {key} = {wanted[key]!r} was changed. Choose "
-                "another --out, or move the old results away"
-            )
+        if code.get(key) != fingerprint:
+            changes.append(f"before the code of {key} = {wanted[key]!r} was changed")
+    if changes:
+        remedy = "Choose another --out, or move the old results away"
+        raise ValueError(f"{path} was run {changes[0]}. {remedy}")
 
 
 def _code(experiment: Experiment) -> dict[str, str]:
@@ -106,7 +100,6 @@ def _code(experiment: Experiment) -> dict[str, str]:
 
 
 def execute(run: Run, out: Path, engine: str) -> None:
-    """Take the run to its last round."""
     path, experiment = run.path(out).resolve(), run.experiment
     logging.getLogger("flwr").setLevel(logging.ERROR)
     # Sums depend on the number of threads, and a result must not depend on --jobs.
@@ -155,10 +148,7 @@ def _new_record(run: Run, engine: str) -> records.Record:
         config=with_target(run.experiment).identity(),
         data=load_data(run.experiment).fingerprint,
         engine=engine,
-        versions={
-            "python": platform.python_version(),
-            **{name: version(name) for name in _PACKAGES},
-        },
+        versions={"python": platform.python_version(), **{n: version(n) for n in _PACKAGES}},
         hardware={
             "processor": _processor(),
             "cores": os.cpu_count(),

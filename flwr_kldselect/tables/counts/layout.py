@@ -57,9 +57,8 @@ def name_columns(header: Row | None, body: list[Row], has_names: bool | None) ->
     texts = [c for c, cells in enumerate(columns) if 2 * sum(map(is_text, cells)) > len(cells)]
     labelled = [c for c, title in enumerate(titles) if _is_id_title(title)]
     if texts:  # then numbers under "name" are a class
-        labelled = [
-            c for c in labelled if c <= texts[0] or c in texts or stems(titles[c]) != {"name"}
-        ]
+        classes = [c for c in labelled if c > texts[0] and stems(titles[c]) == {"name"}]
+        labelled = [c for c in labelled if c in texts or c not in classes]
     doubtful = [c for c in labelled if _may_be_a_class(titles, c, body)]
     if has_names is not None:
         return [*(c for c in labelled if c and c not in doubtful), 0] if has_names else []
@@ -87,9 +86,8 @@ def name_columns(header: Row | None, body: list[Row], has_names: bool | None) ->
         return [*sorted({*index, *labelled, *remarks} - {ranked[0]}), ranked[0]]
     first = [row.cells[0] for row in body if row.cells[0]]
     is_numbering = len(first) > 2 and _is_sequence(first)
-    if len(columns) > 1 and (
-        is_numbering or (len(first) > _RISING_BY_CHANCE and _is_rising(first))
-    ):
+    is_rising = len(first) > _RISING_BY_CHANCE and _is_rising(first)
+    if len(columns) > 1 and (is_numbering or is_rising):
         raise ValueError(
             f"{body[0].where}: the first column ({', '.join(first[:3])}, ...) may be "
             f"client numbers or counts. Pass --names or --no-names"
@@ -133,9 +131,8 @@ def _without_title(rows: list[Row], width: int, has_header: bool | None) -> list
     short = len(list(itertools.takewhile(lambda row: len(row.cells) < width, rows)))
     if short and _is_header(rows[short], rows[short + 1 :], if_unsure=has_header is not None):
         rows = rows[short:]
-    for start, row in enumerate(
-        rows[:-1][1:_MOST_TITLE_ROWS] if has_header is not False else [], 1
-    ):
+    below_a_title = [] if has_header is False else rows[:-1][1:_MOST_TITLE_ROWS]
+    for start, row in enumerate(below_a_title, 1):
         if not _is_prose(rows[start - 1]):
             break
         if _is_header_below(row, rows[start - 1], rows[start + 1 : HEAD_ROWS]):
@@ -201,9 +198,7 @@ def _is_header(row: Row, body: list[Row], *, if_unsure: bool = False) -> bool:
         return True
     is_rising = _is_rising(numbers)
     is_shuffled = len(numbers) > 2 and _is_sequence(sorted(numbers, key=lambda n: (len(n), n)))
-    is_dense = (
-        len(numbers) >= _RISING_BY_CHANCE and is_rising and int(numbers[-1]) < 2 * len(numbers)
-    )
+    is_dense = is_rising and (n := len(numbers)) >= _RISING_BY_CHANCE and int(numbers[-1]) < 2 * n
     is_odd_name = is_gap or (is_word and all(re.search(r"\d", name) for name in names))
     if (in_sequence and len(numbers) > 1) or is_shuffled or is_dense or (is_odd_name and is_rising):
         if if_unsure:

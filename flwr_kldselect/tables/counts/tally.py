@@ -22,7 +22,6 @@ class CountTable:
     notes: list[str]
 
     def transposed(self) -> "CountTable":
-        """Return the table with its rows as the classes."""
         return CountTable(self.classes, self.clients, self.counts.T, self.notes)
 
     def without_totals(self, places: Sequence[str], kind: str) -> tuple["CountTable", list[str]]:

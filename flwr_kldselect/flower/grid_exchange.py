@@ -1,4 +1,4 @@
-"""An exchange that does not wait for nodes whose classes others have brought."""
+"""The exchange on Flower's grid. With spares, it does not wait for those that it can do without."""
 
 import math
 import time
@@ -8,24 +8,26 @@ from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 from flwr_kldselect import protocol
-from flwr_kldselect.flower.grid import GridExchange, pushed
+from flwr_kldselect.flower.grids import pushed
 from flwr_kldselect.server.census import pause
 from flwr_kldselect.server.exchange import NodeId, Order
 from flwr_kldselect.server.spares import is_covered
 
 
-class EarlyClose:
+class GridExchange:
     """Implements ``Exchange``. A node that is not waited for gets the error ``NOT_NEEDED``."""
 
-    def __init__(self, grid: Grid, timeout: float | None) -> None:
-        self._grid, self._timeout = grid, timeout
+    def __init__(self, grid: Grid, timeout: float | None, has_spares: bool) -> None:
+        self._grid, self._timeout, self._has_spares = grid, timeout, has_spares
         # By the message's id: who is still at work on it, and until when that is believed.
         self._owed: dict[str, tuple[NodeId, float]] = {}
+        self.spent: dict[NodeId, float] = {}  # the epsilon in each node's latest late reply
 
     def __call__(self, orders: Sequence[Order[Message]]) -> Iterable[Message]:
-        if orders[0].quota is None:
-            return GridExchange(self._grid, self._timeout)(orders)
-        waiting = pushed(self._grid, [order.message for order in orders])
+        messages = [order.message for order in orders]
+        if orders[0].quota is None or not self._has_spares:
+            return self._grid.send_and_receive(messages, timeout=self._timeout)
+        waiting = pushed(self._grid, messages)
         began, replies, delivered = time.monotonic(), list[Message](), set[NodeId | None]()
         end = began + (math.inf if self._timeout is None else self._timeout)
         while not is_covered(orders, delivered, set(waiting.values())):
@@ -45,5 +47,8 @@ class EarlyClose:
         """Return the nodes that still work on an earlier round. Late replies are thrown away."""
         for reply in self._grid.pull_messages(list(self._owed)) if self._owed else ():
             self._owed.pop(reply.metadata.reply_to_message_id, None)
+            records = reply.content.config_records if reply.has_content() else {}
+            if spent := protocol.decode_epsilon(records.get(protocol.WORK_RECORD, {})):
+                self.spent[reply.metadata.src_node_id] = spent
         self._owed = {key: owed for key, owed in self._owed.items() if owed[1] > time.monotonic()}
         return {node_id for node_id, _ in self._owed.values()}
