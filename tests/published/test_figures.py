@@ -119,9 +119,8 @@ def test_the_plugin_keeps_up_with_fedavg_on_every_failing_fleet(methods):
 def timed(method, rivals):
     """Return the accuracy and the time, and the share of that in which ours was as accurate."""
     row, ours = times(method, rivals), rivals[0]
-    alike = ours._replace(runs=ours.runs[: len(method.runs)])  # on the same seeds
     figure = f"{row['accuracy']:.1f} in {row['time']:,.0f}"
-    share = times(alike, rivals, row["accuracy"])["time_to_goal"] / row["time"]
+    share = times(ours, rivals, row["accuracy"])["time_to_goal"] / row["time"]
     return figure if method is ours else f"{figure} ({share:.2f})".replace("nan", "never")
 
 
