@@ -70,6 +70,16 @@ def test_a_dropout_at_any_stage_costs_only_its_own_update(stage, fault):
     assert lost.status == expected
 
 
+def test_a_large_cohort_shares_keys_among_neighbours_and_survives_a_dropout():
+    def meddle(partition, stage, config):
+        return "silence" if (partition, stage) == (1, Stage.COLLECT_MASKED_VECTORS) else None
+
+    strategy = secure(flower.FedAvg(fraction_evaluate=0.0), max_clients=24, selector="random")
+    result = run(strategy, Watched(UNEVEN * 6, meddle), 1)
+    held = np.array([180, 100, 240, 60])
+    assert first_array(result) == pytest.approx(held / held.sum(), abs=1e-6)
+
+
 @pytest.mark.parametrize("stage", [None, Stage.SHARE_KEYS, Stage.COLLECT_MASKED_VECTORS])
 def test_two_nodes_make_no_sum_and_are_not_blamed(stage, warnings_logged):
     def meddle(partition, now, config):
