@@ -29,7 +29,7 @@ from flwr_kldselect.flower.grids import GridView
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.sim.apps.models import small_cnn
 
-EPSILONS, TUNING_EPSILON, DELTA, HISTOGRAM_SHARE = (1, 3, 8), 3, 1e-5, 0.1
+EPSILONS, DELTA, HISTOGRAM_SHARE = (1, 3, 8), 1e-5, 0.1
 OWN_TASKS = {
     "from scratch": Task(partial(small_cnn, 32, 32, 3, 10), {}, "shards"),
     "head": replace(TASKS["head"], partition="shards", every_nth=1),
@@ -39,7 +39,7 @@ TRIED = {
     "from scratch": {
         "private step": [(1, 0)],
         "FedAvg": [(1, 1.5), (1, 3), (1, 6), (1, 12), (4, 0.5)],
-        "centralised": [(1, 1.5)],
+        "centralised": [(1, 0.75), (1, 1.5), (1, 3)],
     },
     "head": {
         "private step": [(1, 0)],
@@ -47,7 +47,7 @@ TRIED = {
         "centralised": [(1, 0.3), (1, 1), (1, 3), (1, 10)],
     },
 }
-# From scratch, a rate stops growing at these budgets: a higher one is unstable.
+# From scratch, the divisor stops falling at these budgets, so that the same rates suit all.
 STEADY_FROM = {"FedAvg": 3, "centralised": 1}
 # From scratch, and on a frozen backbone.
 CENTRAL_SGD = ({"momentum": 0.9, "nesterov": True}, {"momentum": 0.7})
@@ -159,9 +159,9 @@ if __name__ == "__main__":
         for way in names[1:] or TRIED[name]:
             run = partial(recorded, Path(output), partial(measure, data_dir), task=name, method=way)
             tried = [{"steps": steps, "rate": rate} for steps, rate in TRIED[name][way]]
-            best = tried[0]
-            if tried[1:]:
-                best = max(tried, key=lambda t: run(epsilon=TUNING_EPSILON, **t, seed=TUNING_SEED))
-            for number in SEEDS[: 1 if name == "from scratch" and way != "private step" else None]:
-                for budget in EPSILONS:
+            for budget in EPSILONS:
+                best = tried[0]
+                if tried[1:]:
+                    best = max(tried, key=lambda t: run(epsilon=budget, **t, seed=TUNING_SEED))
+                for number in SEEDS:
                     run(epsilon=budget, **best, seed=number)

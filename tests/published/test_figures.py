@@ -91,11 +91,11 @@ def test_other_models(heading):
 def test_private_steps():
     for (name, heading), figure in printed("Private steps").items():
         own = [r for r in rows_of("private.csv") if f"{r['task']}, {r['method']}" == name]
+        own = [row for row in own if heading == f"ε = {row['epsilon']}"]
         tried, made = ([r for r in own if (r["seed"] == "100") == kind] for kind in (True, False))
         best = max(tried or made, key=lambda row: float(row["accuracy"]))
         made = [row for row in made if (row["steps"], row["rate"]) == (best["steps"], best["rate"])]
-        found = [float(row["accuracy"]) for row in made if heading == f"ε = {row['epsilon']}"]
-        assert figure == shown(found), (name, heading)
+        assert figure == shown([float(row["accuracy"]) for row in made]), (name, heading)
 
 
 def test_few_rounds(methods):

@@ -13,7 +13,7 @@ from flwr_kldselect.sim.data.cache import Data, load_data
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.own_parts import OwnPart
 
-_RESNET_WIDTHS = {"resnet": 16, "resnet-wide": 32}
+_RESNET_WIDTHS = {"resnet": 16, "resnet-wide": 48}
 
 
 def build_model(experiment: Experiment) -> nn.Module:
