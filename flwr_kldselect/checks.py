@@ -10,8 +10,14 @@ from difflib import get_close_matches
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints
 
 import numpy as np
-import pydantic
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
+from pydantic import (
+    BeforeValidator,
+    Field,
+    GetPydanticSchema,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+)
 
 _Arguments = ParamSpec("_Arguments")
 _Options = TypeVar("_Options")
@@ -35,9 +41,7 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Switch = Annotated[bool, Field(strict=True)]
 Text = Annotated[str, Field(strict=True)]
 # For a field that its class checks by itself.
-Unchecked: TypeAlias = Annotated[
-    _Value, pydantic.GetPydanticSchema(lambda _, handler: handler(Any))
-]
+Unchecked: TypeAlias = Annotated[_Value, GetPydanticSchema(lambda _, handler: handler(Any))]
 
 # By pydantic's type of error.
 _DEMANDS = {
@@ -57,21 +61,13 @@ class Checked:
     """The base of a dataclass whose fields are held to their annotations."""
 
     def __post_init__(self) -> None:
-        for name, kind in _kinds(cast("Any", type(self))).items():
-            object.__setattr__(self, name, check(name, getattr(self, name), kind))
+        for name, adapter in _adapters(cast("Any", type(self))).items():
+            object.__setattr__(self, name, _validated(name, getattr(self, name), adapter))
 
 
 def check(name: str, value: object, kind: Any) -> Any:
     """Return a value as this annotated type, or raise a ``ValueError`` that names both."""
-    try:
-        return _adapter(kind).validate_python(value, context=name)
-    except ValidationError as error:
-        first = error.errors()[0]
-        if first["type"] == "value_error":
-            raise first["ctx"]["error"] from None
-        demand = _DEMANDS.get(first["type"], "").format(**first.get("ctx", {}))
-        demand = demand.removesuffix(".0") or first["msg"].removeprefix("Input should be ")
-        raise ValueError(f"{name} must be {demand}, got {brief(value)}") from None
+    return _validated(name, value, _adapter(kind))
 
 
 def rule(function: Callable[[str, Any], object]) -> PlainValidator:
@@ -80,11 +76,13 @@ def rule(function: Callable[[str, Any], object]) -> PlainValidator:
 
 
 def check_whole(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
-    return int(check(name, value, _range(int, least, most)))
+    """Return ``value`` as an int, if it is a whole number in the closed range."""
+    return int(_validated(name, value, _range(int, least, most)))
 
 
 def check_real(name: str, value: object, least: float = 0.0, most: float = math.inf) -> float:
-    return float(check(name, value, _range(float, least, most)))
+    """Return ``value`` as a float, if it is finite and in the closed range."""
+    return float(_validated(name, value, _range(float, least, most)))
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
@@ -139,18 +137,31 @@ def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def _validated(name: str, value: object, adapter: TypeAdapter[Any]) -> Any:
+    try:
+        return adapter.validate_python(value, context=name)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "value_error":
+            raise first["ctx"]["error"] from None
+        demand = _DEMANDS.get(first["type"], "").format(**first.get("ctx", {}))
+        demand = demand.removesuffix(".0") or first["msg"].removeprefix("Input should be ")
+        raise ValueError(f"{name} must be {demand}, got {brief(value)}") from None
+
+
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 @functools.cache
-def _kinds(options: Any) -> dict[str, Any]:
+def _adapters(options: Any) -> dict[str, TypeAdapter[Any]]:
     hints = get_type_hints(options, include_extras=True)
-    return {name: hints[name] for name in inspect.signature(options).parameters}
+    return {name: _adapter(hints[name]) for name in inspect.signature(options).parameters}
 
 
 @functools.lru_cache(maxsize=256)
-def _range(kind: Any, least: float, most: float) -> Any:
-    return Annotated[Integer if kind is int else Number, Field(ge=least, le=most)]
+def _range(kind: Any, least: float, most: float) -> TypeAdapter[Any]:
+    bounded: Any = Annotated[Integer if kind is int else Number, Field(ge=least, le=most)]
+    return TypeAdapter(bounded)
 
 
 def first_mismatch(

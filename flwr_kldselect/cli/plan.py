@@ -12,7 +12,7 @@ from flwr_kldselect.cli.plan_output import as_json, as_text
 from flwr_kldselect.cli.plan_study import study
 from flwr_kldselect.client.privacy import LEAST_EPSILON
 from flwr_kldselect.escape import for_terminal
-from flwr_kldselect.selection.options import LABEL_SELECTORS, SelectionOptions
+from flwr_kldselect.selection.options import DEFAULT_SELECTOR, LABEL_SELECTORS, SelectionOptions
 from flwr_kldselect.tables.counts.long import Columns, count_long
 from flwr_kldselect.tables.counts.tally import CountTable
 from flwr_kldselect.tables.counts.wide import read_counts
@@ -40,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     files = "counts or samples in CSV, JSON or Parquet, a partition file, or a table for each site"
     add("files", metavar="FILE", type=Path, nargs="+", help=files)
-    add("--selector", choices=LABEL_SELECTORS, default="balanced", help="default: %(default)s")
+    add(
+        "--selector", choices=LABEL_SELECTORS, default=DEFAULT_SELECTOR, help="default: %(default)s"
+    )
     for name, (kind, meaning) in {**_NUMERIC_OPTIONS, **_OWN_NUMBERS}.items():
         default, text = getattr(SelectionOptions, name, None), f"{meaning} (default: %(default)s)"
         add(f"--{name.replace('_', '-')}", type=kind, default=default, metavar="N", help=text)

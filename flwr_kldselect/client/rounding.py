@@ -13,10 +13,8 @@ def rounding_mod(message: Message, context: Context, call_next: Handler) -> Mess
     """Restore the weights, and round the gradient as the server asks."""
     if protocol.BITS not in (config := quota_config(message) or {}):
         return call_next(message, context)
-    bits, quota = (
-        check(protocol.BITS, config[protocol.BITS], Bits),
-        protocol.decode(protocol.Quota, config),
-    )
+    bits = check(protocol.BITS, config[protocol.BITS], Bits)
+    quota = protocol.decode(protocol.Quota, config)
     restore(message)
     reply = call_next(message, context)
     if reply.has_content() and (exact := reply.content.array_records.get(protocol.GRADIENT)):

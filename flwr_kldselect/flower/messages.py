@@ -62,9 +62,8 @@ class Outbox:
         for reply in received:
             # By id: the SuperLink's own errors have no node as their source.
             node_id = asked.get(reply.metadata.reply_to_message_id)
-            if (source := reply.metadata.src_node_id) in self._sent and not self._sent[source][
-                0
-            ].message_id:
+            source = reply.metadata.src_node_id
+            if source in self._sent and not self._sent[source][0].message_id:
                 node_id = source  # the caller sent a copy, whose id is unknown here
             if node_id is not None:
                 found.setdefault(node_id, reply)

@@ -108,9 +108,9 @@ class Census:
         )
         if found >= needed and (share := self._options.max_participation):
             cause += f", of which max_participation={share:g} leaves too few"
-        return cause + (
-            f". For one or more, {protocol.BUDGET_SPENT}" if self._roster.has_spent_nodes() else ""
-        )
+        if self._roster.has_spent_nodes():
+            cause += f". For one or more, {protocol.BUDGET_SPENT}"
+        return cause
 
     def ask_again(self, node_id: NodeId) -> None:
         self._answered_in.pop(node_id, None)
@@ -140,11 +140,11 @@ class Census:
         self._absorb({n: answer for n, answer in answers.items() if n in self.connected})
         advice = self._channel.advice(self._last_cause)
         if not self.await_cohort(0 if advice else _FIRST_RETRIES):
-            why = roster.has_spent_nodes() and protocol.BUDGET_SPENT
+            why = protocol.BUDGET_SPENT if roster.has_spent_nodes() else _ALL_ZERO
             raise FederationError(
                 f"expected histograms from {len(self.connected)} nodes, and needed at least "
                 f"{options.min_clients} with data, but found {roster.num_with_data()}. The last "
-                f"failure: {self._last_cause or why or _ALL_ZERO}{advice}"
+                f"failure: {self._last_cause or why}{advice}"
             )
         if (found := len(roster.node_of)) < (expected := max(len(self.connected), returning)):
             logger.warning(

@@ -60,9 +60,12 @@ class _Open:
     plan: Plan
     members: int
     target: Floats
-    totals: list[int]
     limits: list[int | None]
     quotas: dict[NodeId, protocol.Quota]
+
+    @property
+    def totals(self) -> list[int]:
+        return list(self.plan.quotas.sum(axis=1).tolist())
 
 
 class Round:
@@ -232,9 +235,7 @@ class Round:
         limits = [None if limit == NO_LIMIT else limit for limit in limits]
         report = RoundReport.planned(number, plan, keys, list(quotas))
         target = plan.target if target is None else target
-        return _Open(
-            report, plan, members, target, plan.quotas.sum(axis=1).tolist(), limits, quotas
-        )
+        return _Open(report, plan, members, target, limits, quotas)
 
     def _screened(self, replies: Replies, needs: Needs) -> Screened:
         """Check the replies, take in their histograms, and hold each weight to its quota."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -39,17 +40,19 @@ class Seating:
             [key for key in keys if key in roster.node_of]
             for keys in (health.in_doubt(state.now), health.resting(state.now))
         )
+        history = self._history() if self._options.may_read_history else None
+        plan_without = partial(self._plan_without, history=history)
         if doubted:
             # They take the seats that would stay empty, but somebody else must be tried too.
             others = roster.num_with_data() - len(doubted) - len(resting)
-            plan = self._plan_without(doubted[max(0, self._options.seats - others) :] + resting)
+            plan = plan_without(doubted[max(0, self._options.seats - others) :] + resting)
             if plan and {state.keys[row] for row in plan.clients} <= {*doubted}:
-                plan = self._plan_without(doubted + resting) or plan
+                plan = plan_without(doubted + resting) or plan
             if plan:
                 return plan
         # Nodes are called back only as far as min_clients needs them.
         barred, recalled = doubted + resting, 0
-        while not (plan := self._plan_without(barred[recalled:])) and recalled < len(barred):
+        while not (plan := plan_without(barred[recalled:])) and recalled < len(barred):
             recalled += 1 + recalled // 4
         return plan
 
@@ -66,9 +69,8 @@ class Seating:
         shares = np.maximum(sizes[plan.clients] / sizes.sum(), 1 / np.count_nonzero(sizes))
         # A round wants every class, so one of its few holders is called whatever its size.
         of_class = held[plan.clients] / column_sums(held).clip(1)
-        needed = np.average(of_class, 1, plan.quotas) * min(
-            1, seats / np.count_nonzero(plan.target)
-        )
+        seats_a_class = min(1, seats / np.count_nonzero(plan.target))
+        needed = seats_a_class * np.average(of_class, axis=1, weights=plan.quotas)
         chances = np.clip(seats * shares, needed, 1)
         return [1 + int(max(0, later_rounds) * chance + 1e-9) for chance in chances]
 
@@ -95,9 +97,8 @@ class Seating:
         keys = filter(None, map(self._roster.key_of.get, self._roster.busy()))
         return [self._state.rows[key] for key in keys]
 
-    def _plan_without(self, barred: Sequence[str]) -> Plan | None:
+    def _plan_without(self, barred: Sequence[str], history: History | None) -> Plan | None:
         """Nodes that are still at work are asked only if there is no cohort without them."""
-        history = self._history() if self._options.may_read_history else None
         for busy in dict.fromkeys([tuple(self._busy()), ()]):
             with suppress(NoCandidatesError):
                 inputs = replace(self.inputs(barred), busy=busy, history=history)

@@ -105,7 +105,9 @@ class Share(DistributedSampler[int]):
 
     def _end(self) -> int:
         total = len(self.positions)
-        return total + -total % self.num_replicas * (self._pad and self.positions.may_repeat)
+        return total + (
+            -total % self.num_replicas if self._pad and self.positions.may_repeat else 0
+        )
 
 
 class Batches(Sampler[list[int]]):

@@ -152,7 +152,7 @@ def test_bare_names_get_the_owner_that_flwr_datasets_knows(name, monkeypatch, tm
     monkeypatch.setattr(datasets, "load_dataset", lambda n: asked.append(n) or {"train": table})
     [part] = sources.read_parts(Experiment(dataset=name, client_column="writer_id"))
     assert asked == [known for known in tested_datasets if known.endswith(f"/{name}")]
-    assert (part.labels.tolist(), part.clients[0].tolist()) == (LABELS.tolist(), [1, 0] * 6)
+    assert (part.labels.tolist(), part.clients.numbers.tolist()) == (LABELS.tolist(), [1, 0] * 6)
 
 
 def test_cifar_100_has_coarse_labels_and_runs_no_code(tmp_path):

@@ -39,12 +39,11 @@ def make_client_app(setup: Setup) -> ClientApp:
         # A real node's operator would set these. Flower's engine offers no way to.
         experiment, scratch = setup(context)
         if experiment.epsilon:
-            config, noise_file = context.node_config, scratch / f"noise-{_partition(context)}.json"
-            config[privacy.EPSILON], config[privacy.NOISE_FILE] = (
-                experiment.epsilon,
-                str(noise_file),
+            context.node_config[privacy.EPSILON] = experiment.epsilon
+            context.node_config[privacy.NUM_CLASSES] = load_data(experiment).num_classes
+            context.node_config[privacy.NOISE_FILE] = str(
+                scratch / f"noise-{_partition(context)}.json"
             )
-            config[privacy.NUM_CLASSES] = load_data(experiment).num_classes
         return call_next(message, context)
 
     app = ClientApp(mods=[configure_node])

@@ -1,7 +1,7 @@
 """The strategy that an experiment's settings stand for."""
 
 import inspect
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -88,22 +88,38 @@ def _aggregator(experiment: Experiment) -> Strategy:
     if part := experiment.own_parts.get("aggregator"):
         with part.blamed():
             return _own_aggregator(part, experiment.rounds, sampling)
-    e, rounds, momentum = experiment, experiment.rounds, experiment.server_momentum
-    if e.aggregator in ("muon", "shampoo"):
-        own = {n: getattr(e, f"{e.aggregator}_{n}") for n in ("learning_rate", "weight_decay")}
-        kind = ServerMuon if e.aggregator == "muon" else ServerShampoo
-        return kind(num_rounds=rounds, momentum=momentum, **own, **sampling)
-    if e.aggregator == "fedavgm":
-        rate = e.server_learning_rate
+    if experiment.aggregator == "one-step":
+        return OneStep(num_rounds=experiment.rounds, **sampling)
+    momentum = experiment.server_momentum
+    if experiment.aggregator == "fedprox":
+        return FedProx(proximal_mu=experiment.proximal_mu, **sampling)
+    if experiment.aggregator == "fedavgm":
+        rate = experiment.server_learning_rate
         return FedAvgM(server_learning_rate=rate, server_momentum=momentum, **sampling)
-    if e.aggregator == "fedadam":
-        rate, beta_2 = e.adam_learning_rate, e.adam_beta_2
-        return FedAdam(eta=rate, beta_1=momentum, beta_2=beta_2, tau=e.adam_tau, **sampling)
-    if e.aggregator == "fedprox":
-        return FedProx(proximal_mu=e.proximal_mu, **sampling)
-    return (
-        OneStep(num_rounds=rounds, **sampling) if e.aggregator == "one-step" else FedAvg(**sampling)
-    )
+    if experiment.aggregator == "fedadam":
+        rate, beta_2, tau = (
+            experiment.adam_learning_rate,
+            experiment.adam_beta_2,
+            experiment.adam_tau,
+        )
+        return FedAdam(eta=rate, beta_1=momentum, beta_2=beta_2, tau=tau, **sampling)
+    if experiment.aggregator == "muon":
+        return ServerMuon(
+            num_rounds=experiment.rounds,
+            learning_rate=experiment.muon_learning_rate,
+            momentum=momentum,
+            weight_decay=experiment.muon_weight_decay,
+            **sampling,
+        )
+    if experiment.aggregator == "shampoo":
+        return ServerShampoo(
+            num_rounds=experiment.rounds,
+            learning_rate=experiment.shampoo_learning_rate,
+            momentum=momentum,
+            weight_decay=experiment.shampoo_weight_decay,
+            **sampling,
+        )
+    return FedAvg(**sampling)
 
 
 def _own_aggregator(part: OwnPart, rounds: int, sampling: dict[str, Any]) -> Strategy:
@@ -133,7 +149,11 @@ def _selector(experiment: Experiment) -> Selector:
         **SELECTORS,
         "fedentopt": FedEntOpt(buffer_share=experiment.buffer_share),
         "fedcbs": FedCBS(exploration=experiment.exploration),
-        "oort": Oort(**{f.name: getattr(experiment, f"oort_{f.name}") for f in fields(Oort)}),
+        "oort": Oort(
+            penalty=experiment.oort_penalty,
+            percentile=experiment.oort_percentile,
+            cutoff=experiment.oort_cutoff,
+        ),
         "power-of-choice": PowerOfChoice(draws_per_seat=experiment.draws_per_seat),
     }
     if part := experiment.own_parts.get("selector"):

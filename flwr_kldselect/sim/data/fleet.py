@@ -1,5 +1,6 @@
 """How fast each simulated node computes and transfers, from the seed or from a table."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from flwr_kldselect.checks import Positive, brief, check, check_choice
 from flwr_kldselect.sim.data.cache import load_data
 from flwr_kldselect.sim.data.splits import sampled_clients
-from flwr_kldselect.sim.experiment import KEYS, Experiment
+from flwr_kldselect.sim.experiment import Experiment, check_setting
 from flwr_kldselect.tables.cells import is_text
 from flwr_kldselect.tables.column import Column, decimal_mark
 from flwr_kldselect.tables.names import Numbering, folded
@@ -70,12 +71,12 @@ def _read(table: Table, experiment: Experiment) -> Fleet:
 
 
 def _checked(key: str, column: Column, mark: str | None, rows: list[int]) -> list[float]:
-    kind = Positive if key == _COLUMNS[0] else KEYS[key].type
+    checked = partial(check, kind=Positive) if key == _COLUMNS[0] else check_setting
     numbers = column.numbers(mark)
     column.refuse(np.isnan(numbers), "is not a number")
     for row in rows:
         try:
-            check(key, float(numbers[row]), kind)
+            checked(key, float(numbers[row]))
         except ValueError as error:
             raise ValueError(f"{column.where(row)}: {error}") from None
     return [float(numbers[row]) for row in rows]

@@ -1,7 +1,7 @@
 """What every reader of data returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +9,13 @@ from numpy.typing import NDArray
 from flwr_kldselect.selection.counts import Ints, Mask
 
 Pixels = NDArray[np.uint8]
-# Each sample's natural client, as a place among the clients' names, and those.
-Clients = tuple[Ints, list[str]]
+
+
+class Clients(NamedTuple):
+    """Each sample's natural client, as a place among the clients' names."""
+
+    numbers: Ints
+    names: list[str]
 
 
 @dataclass(frozen=True)

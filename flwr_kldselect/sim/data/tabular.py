@@ -47,12 +47,12 @@ class Samples:
         if source.client_column:
             columns = [t.column("client-column", source.client_column) for t in self.train.values()]
             ranks, names = _ranks(columns, "client")
-            return np.concatenate(ranks), names
+            return Clients(np.concatenate(ranks), names)
         if not source.site_files:
             return None
         names = sorted(self.train, key=_sort_key)
         sizes = [len(table.columns[0]) for table in self.train.values()]
-        return np.repeat([names.index(name) for name in self.train], sizes), names
+        return Clients(np.repeat([names.index(name) for name in self.train], sizes), names)
 
 
 def load_table(path: Path, label_titles: Sequence[str]) -> Table:

@@ -48,25 +48,24 @@ def _watch(futures: dict[Future[None], Run], out: Path, console: Console) -> lis
     failed, waiting = [], set(futures)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, speed_estimate_period=600, transient=True) as progress:
-
-        def done() -> int:
-            return sum(
-                _rounds_done(r, out) if f in waiting else r.experiment.rounds
-                for f, r in futures.items()
-            )
-
-        total = sum(run.experiment.rounds for run in futures.values())
-        bar = progress.add_task("Rounds", total=total, completed=done())
+        bar = progress.add_task(
+            "Rounds",
+            total=sum(run.experiment.rounds for run in futures.values()),
+            completed=sum(_rounds_done(run, out) for run in futures.values()),
+        )
+        ended_rounds = 0
         while waiting:
             ended, waiting = wait(waiting, timeout=1, return_when=FIRST_COMPLETED)
             for future in ended:
                 run, error = futures[future], future.exception()
+                ended_rounds += run.experiment.rounds
                 if error is not None:
                     failed.append(run)
                 outcome = "finished" if error is None else f"FAILED: {error}"
                 first, *trace = outcome.strip().split("\n")
                 _say(console, f"{run}: {first}", *(f"    {line}" for line in trace))
-            progress.update(bar, completed=done())
+            under_way = sum(_rounds_done(futures[future], out) for future in waiting)
+            progress.update(bar, completed=ended_rounds + under_way)
     return failed
 
 

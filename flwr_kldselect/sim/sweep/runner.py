@@ -77,22 +77,28 @@ def check_folder(config: list[Run], out: Path) -> None:
 
 def _check_settings(path: Path, record: records.Record, experiment: Experiment) -> None:
     # Through Experiment, so that a setting newer than the record has its default.
-    saved = Experiment.from_record(record.header["config"]).identity()
-    saved["data"], code = record.header["data"], record.header.get("code", {})
+    saved = {
+        **Experiment.from_record(record.header["config"]).identity(),
+        "data": record.header["data"],
+    }
     wanted = {**with_target(experiment).identity(), "data": load_data(experiment).fingerprint}
-    changes = [
-        f"with {key} = {saved[key]!r}, and this config has {value!r}"
-        for key, value in wanted.items()
-        if saved[key] != value
-    ]
+    for key, value in wanted.items():
+        if saved[key] != value:
+            raise ValueError(
+                f"{path} was run with {key} = {saved[key]!r}, and this config has "
+                f"{value!r}. Choose another --out, or move the old results away"
+            )
     if record.header.get("fleet") != load_fleet(experiment):
-        changes.append("with another fleet-table")
+        raise ValueError(
+            f"{path} was run with another fleet-table. Choose another --out, or move the "
+            "old results away"
+        )
     for key, fingerprint in _code(experiment).items():
-        if code.get(key) != fingerprint:
-            changes.append(f"before the code of {key} = {wanted[key]!r} was changed")
-    if changes:
-        remedy = "Choose another --out, or move the old results away"
-        raise ValueError(f"{path} was run {changes[0]}. {remedy}")
+        if record.header.get("code", {}).get(key) != fingerprint:
+            raise ValueError(
+                f"{path} was run before the code of {key} = {wanted[key]!r} was changed. Choose "
+                "another --out, or move the old results away"
+            )
 
 
 def _code(experiment: Experiment) -> dict[str, str]:
