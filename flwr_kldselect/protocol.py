@@ -43,6 +43,13 @@ UNSTEADY = (
 # In the train config, the first asks for such a reply, and names the metric for its samples.
 GRADIENT, STATISTICS, BUFFERS = "kldselect-gradient", "kldselect-statistics", "kldselect-buffers"
 LOSS = "train_loss"
+# The ConfigRecord of such a reply that says how its gradient was taken. It may be missing.
+PASS_RECORD = "kldselect-pass"
+# In it, how many labelled tokens or pixels the mean is over, if that is not one for each sample.
+TARGETS = "kldselect-targets"
+# In it, the form of the noise that stands in for BatchNorm's reference. In the train config, the
+# form that this run began with.
+REFERENCE = "kldselect-reference"
 WANTS_WEIGHTS = (
     "the node sends a gradient, but the server wants weights: use KLDSelect(OneStep()) there, or "
     "train with with_quota and send the model"
