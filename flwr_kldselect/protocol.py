@@ -6,10 +6,10 @@ legacy API carries scalars only: there, a list travels as comma-separated text.
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import partial
-from typing import Annotated, Any, NamedTuple, TypeVar, get_args
+from typing import Annotated, Any, NamedTuple, Self, TypeVar, get_args
 
 import numpy as np
 
@@ -50,6 +50,8 @@ TARGETS = "kldselect-targets"
 # In it, the form of the noise that stands in for BatchNorm's reference. In the train config, the
 # form that this run began with.
 REFERENCE = "kldselect-reference"
+# What KLDSelect adds to it on the server, for OneStep.
+_STANDING = "kldselect-standing"
 WANTS_WEIGHTS = (
     "the node sends a gradient, but the server wants weights: use KLDSelect(OneStep()) there, or "
     "train with with_quota and send the model"
@@ -96,6 +98,25 @@ class Fingerprint(NamedTuple):
 
     names: str
     numbers: str
+
+
+class Standing(NamedTuple):
+    """What ``KLDSelect`` knows of a gradient, and ``OneStep`` could not tell from the reply."""
+
+    weight: float
+    # Its weight if all of the round's classes counted alike.
+    even_weight: float
+    # Its node's share of the data.
+    share: float
+    # The samples that all nodes hold.
+    held: float
+
+    def write_to(self, record: MutableMapping[str, Any]) -> None:
+        record[_STANDING] = [float(value) for value in self]
+
+    @classmethod
+    def found_in(cls, record: Mapping[str, Any]) -> Self | None:
+        return cls(*record[_STANDING]) if _STANDING in record else None
 
 
 def _key(name: str, value: object) -> str:
@@ -212,6 +233,12 @@ def decode_seconds(value: object) -> float | None:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return float(value) if _LEAST_SECONDS <= value <= _MOST_SECONDS else None
     return None
+
+
+def targets_per_sample(record: Mapping[str, object], samples: float) -> float:
+    """Return how many targets a gradient is the mean of for each sample, by its ``PASS_RECORD``."""
+    targets = record.get(TARGETS)
+    return targets / samples if type(targets) is int and targets >= 0 else 1.0
 
 
 def decode_epsilon(work: Mapping[str, object]) -> float | None:

@@ -134,7 +134,7 @@ class KLDSelect(Strategy):
             if model and means:
                 tensors = {**_by_name(model), **{n: Array(m).data for n, m in means.items()}}
                 model = Parameters(list(tensors.values()), model.tensor_type)
-            return Aggregate(model, own, wrapped.setting("discounts", {}))
+            return Aggregate(model, own, wrapped.discounts)
 
         result = self._round.close(self._replies(results, failures), wrapped.training(), aggregate)
         metrics = {**(result.metrics or {}), **as_metrics(self._round.journal.latest)}

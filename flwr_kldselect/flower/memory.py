@@ -11,7 +11,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from numpy.typing import NDArray
 
-from flwr_kldselect.flower.wrapped import is_built_in, remembered_by
+from flwr_kldselect.flower.wrapped import is_built_in, remembered_by, wrapped_by
 from flwr_kldselect.log import listing, logger
 from flwr_kldselect.server.checkpoint import CheckpointError, Part, Parts
 
@@ -38,7 +38,7 @@ class Memory:
         for place, thing in enumerate(self._objects):
             arrays: dict[str, NDArray[Any]] = {}
             facts: dict[str, Any] = {"attributes": {}, "lost": []}
-            if hasattr(thing, "state_dict"):
+            if _has_state_dict(thing):
                 facts["state"] = _pack(thing.state_dict(), arrays)
             for name in sorted({*remembered_by(thing), *self._changes(place)}):
                 try:
@@ -64,7 +64,7 @@ class Memory:
                     f"that {type(thing).__name__} has of its own"
                 )
             has_state = "state" in part.facts and not (lacks_own and _saves_itself(thing))
-            if has_state and hasattr(thing, "load_state_dict"):
+            if has_state and callable(getattr(thing, "load_state_dict", None)):
                 thing.load_state_dict(_unpack(part.facts["state"], part.arrays))
             attributes = dict.fromkeys(remembered_by(thing)) | part.facts["attributes"]
             for name, packed in attributes.items():
@@ -78,8 +78,12 @@ class Memory:
         return changed & own.keys()
 
 
-def _saves_itself(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and not is_built_in(thing.state_dict)
+def _has_state_dict(thing: object) -> bool:
+    return callable(getattr(thing, "state_dict", None))
+
+
+def _saves_itself(thing: Any) -> bool:
+    return _has_state_dict(thing) and not is_built_in(thing.state_dict)
 
 
 def _own(thing: object) -> dict[str, object]:
@@ -89,7 +93,8 @@ def _own(thing: object) -> dict[str, object]:
     return {
         name: value
         for name, value in getattr(thing, "__dict__", {}).items()
-        if name != "strategy" and not type(value).__module__.startswith("flwr_kldselect.")
+        if not (name == "strategy" and wrapped_by(thing))
+        and not type(value).__module__.startswith("flwr_kldselect.")
     }
 
 

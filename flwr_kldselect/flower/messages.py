@@ -121,6 +121,10 @@ def prepare(update: Update, weight_key: str, *, is_read_only: bool) -> None:
     message: Message = update.reply.message
     if update.reported is not None and isinstance(update.metrics, MetricRecord):
         update.metrics[weight_key] = update.weight * update.factor
+    if update.standing:
+        told = ConfigRecord(dict(message.content.config_records.get(protocol.PASS_RECORD, {})))
+        update.standing.write_to(told)
+        message.content[protocol.PASS_RECORD] = told
     records = _records(message.content, ArrayRecord)
     for name, views in update.arrays.items():
         message.content[name] = ordered = ArrayRecord()

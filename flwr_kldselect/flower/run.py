@@ -39,6 +39,9 @@ class Run:
             # A run keeps the target that it began with, whatever the default is now.
             if options.target is None and isinstance(settings["target"], str):
                 options = replace(options, target=settings["target"])
+            # So it keeps the client_budget that OneStep implied in earlier releases.
+            if wrapped.training().takes_gradients and options.client_budget is None:
+                options = replace(options, client_budget=settings["client_budget"])
             checkpoint.check_settings(source, settings, wrapped.identity(options))
             self.round = Round(options, self.channel, State.restored(parts))
             if odd := progress.mismatch(parts, by_shape=wrapped.training().has_fixed_shapes):

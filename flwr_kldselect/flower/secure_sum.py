@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Error, Message
@@ -65,7 +65,11 @@ class SecureSum:
             raise ValueError("its arrays are not the model's")
         told = [r.get(self.weight_key) for r in reply.content.metric_records.values()]
         weight = check_real(self.weight_key, told[0] if len(told) == 1 else None, 1)
-        return _Held(reply, places, bound, min(weight, int(order.quota.counts.sum())))
+        samples = min(weight, int(order.quota.counts.sum()))
+        if order.weight is None:
+            return _Held(reply, places, bound, samples)
+        how: Any = reply.content.config_records.get(protocol.PASS_RECORD, {})
+        return _Held(reply, places, bound, order.weight * protocol.targets_per_sample(how, samples))
 
     def _summed(
         self, held: dict[int, _Held], model: ArrayRecord, refused: dict[int, str]
@@ -73,7 +77,7 @@ class SecureSum:
         """Return the replies in the sum, each with the mean as its update. Note the others."""
         [(places, _)] = Counter(one.places for one in held.values()).most_common(1)
         alike = {node_id: one for node_id, one in held.items() if one.places == places}
-        scale = max(one.bound * one.weight for one in alike.values())
+        scale = max(one.bound * one.weight for one in alike.values()) or 1
         factors = {node_id: one.weight / scale for node_id, one in alike.items()}
         total, summed, dropouts = masked_sum(self.grid, factors, self.timeout)
         for node_id in held.keys() - summed:
@@ -85,7 +89,7 @@ class SecureSum:
                 refused[node_id] = error.error.reason or ""
         if total is None:
             return []
-        mean = total * (scale / sum(held[node_id].weight for node_id in summed))
+        mean = total * (scale / (sum(held[node_id].weight for node_id in summed) or 1))
         records = _unpacked(mean, places, model)
         for node_id in summed:
             held[node_id].reply.content.update(records)

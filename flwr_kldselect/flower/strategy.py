@@ -58,7 +58,8 @@ class KLDSelect(Strategy):
     ----------
     strategy : Strategy, optional
         Any strategy of ``flwr.serverapp.strategy``. The default is ``FedAvg()``.
-        With ``OneStep``, the selector is ``stratified`` and the budget 128, unless you set them.
+        With ``OneStep``, each node counts by the data that it holds. Unless you set them, the
+        selector is then ``stratified``, and a round has 128 samples a seat and at least 1,280.
     max_clients, kld_threshold, selector, seed, min_clients, target, min_keep, \
 client_budget, round_budget, min_quota, oversampling, max_participation
         As for ``select``. A round that cannot have ``min_clients`` is skipped.
@@ -200,7 +201,7 @@ client_budget, round_budget, min_quota, oversampling, max_participation
             model, own = around_gaps("train", call, updates, outbox, wrapped, needs, round_.journal)
             if model and means:
                 model = ArrayRecord({k: Array(means[k]) if k in means else model[k] for k in model})
-            return Aggregate(model, own, wrapped.setting("discounts", {}))
+            return Aggregate(model, own, wrapped.discounts)
 
         result = round_.close(outbox.read(replies), needs, aggregate)
         round_.state.completed_rounds = server_round
@@ -302,7 +303,7 @@ client_budget, round_budget, min_quota, oversampling, max_participation
                 progress.note("evaluate_metrics_serverapp", 0, evaluate_fn(0, initial_arrays))
             if self.completed_rounds > num_rounds:
                 logger.warning("KLDSelect: the checkpoint is past num_rounds=%d", num_rounds)
-            transport = Transport(self._options, Wrapped(self.strategy).training(), grid, timeout)
+            transport = Transport(self._options, Wrapped(self.strategy), grid, timeout)
             run.round.roster.busy, run.round.roster.spent = transport.busy, transport.spent
             self._is_started = True
             at_the_end.callback(setattr, self, "_is_started", False)

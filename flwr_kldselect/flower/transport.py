@@ -11,6 +11,7 @@ from flwr_kldselect.flower.grid_exchange import GridExchange
 from flwr_kldselect.flower.grids import Meter
 from flwr_kldselect.flower.rounding import Rounding
 from flwr_kldselect.flower.secure_sum import SecureSum
+from flwr_kldselect.flower.wrapped import Wrapped
 from flwr_kldselect.rounding import Bits
 from flwr_kldselect.server.exchange import Exchange, Needs
 from flwr_kldselect.server.options import ServerOptions
@@ -40,12 +41,16 @@ class TransportOptions(ServerOptions):
 class Transport:
     """One run's exchanges, each around the one before, on a grid that counts the bytes."""
 
-    def __init__(self, options: TransportOptions, needs: Needs, grid: Grid, timeout: float) -> None:
+    def __init__(
+        self, options: TransportOptions, wrapped: Wrapped, grid: Grid, timeout: float
+    ) -> None:
+        needs = wrapped.training()
         self.meter = grid = Meter(grid)
         innermost = GridExchange(grid, timeout, options.spare_clients > 0)
         self.busy, self.spent = innermost.busy, innermost.spent
         self.exchange: Exchange[Message] = innermost
         if (bits := options.bits_for(needs)) != _EXACT:
-            self.exchange = Rounding(self.exchange, *bits)
+            up, down = bits
+            self.exchange = Rounding(self.exchange, up, down, wrapped.trained_arrays)
         if options.secure_sum:
             self.exchange = SecureSum(self.exchange, grid, timeout, needs.weight_key)

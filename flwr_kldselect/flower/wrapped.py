@@ -1,17 +1,19 @@
 """What is known of the wrapped strategy: its needs, its sampling and its memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 
 from flwr_kldselect.optimisers.one_step import OneStep
+from flwr_kldselect.optimisers.shell import Shell
 from flwr_kldselect.optimisers.statistics import statistics
 from flwr_kldselect.secagg import LEAST_NODES
-from flwr_kldselect.server.exchange import Needs
+from flwr_kldselect.server.exchange import Needs, NodeId
 from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.server.screen import Arrays, Update
 
@@ -42,7 +44,6 @@ _EVALUATE_MINIMUMS = ("min_evaluate_nodes", "min_evaluate_clients")
 _AVAILABLE_MINIMUMS = ("min_available_nodes", "min_available_clients")
 # A higher minimum is the user's own wish.
 _FLOWERS_MINIMUM = 2
-_ONE_STEP_BUDGET = 128
 
 
 class Wrapped:
@@ -50,7 +51,7 @@ class Wrapped:
 
     def __init__(self, strategy: object, weight_key: str = "num-examples") -> None:
         self.layers: list[Any] = [strategy]
-        while (inner := getattr(self.layers[-1], "strategy", None)) not in (None, *self.layers):
+        while (inner := wrapped_by(self.layers[-1])) and inner not in self.layers:
             self.layers.append(inner)
         self._kinds = {cls.__name__ for layer in self.layers for cls in type(layer).__mro__}
         self.weight_key: str = self.setting("weighted_by_key", weight_key)
@@ -58,9 +59,23 @@ class Wrapped:
         self.only_reads_updates = is_built_in(kind) and kind.__name__ in _ONLY_READ_UPDATES
 
     def setting(self, name: str, default: Any) -> Any:
-        """Return an attribute of the innermost layer that has it."""
-        found = [getattr(layer, name) for layer in self.layers if hasattr(layer, name)]
+        """Return one of FedAvg's settings, from the innermost layer that has it.
+
+        A strategy of the user's may mean something else by the name, so the type must fit.
+        """
+        values = (getattr(layer, name, None) for layer in self.layers)
+        found = [value for value in values if _is_like(value, default)]
         return found[-1] if found else default
+
+    @property
+    def discounts(self) -> Mapping[NodeId, float]:
+        """Return the factor of each update that one of our optimisers has just scaled down."""
+        ours: list[Any] = [layer for layer in self.layers if isinstance(layer, OneStep | Shell)]
+        return ours[-1].discounts if ours else {}
+
+    def trained_arrays(self) -> Collection[str]:
+        """Return the names of the arrays for which ``OneStep`` has had a gradient."""
+        return {n for x in self.layers if isinstance(x, OneStep) for n in x.trained_arrays}
 
     def training(self) -> Needs:
         """Return what it asks of training. A run may change that from round to round."""
@@ -73,7 +88,7 @@ class Wrapped:
             least_nodes=self._raised(_AVAILABLE_MINIMUMS),
             least_updates=self._least_updates(),
             weight_key=self.weight_key,
-            other_metrics=tuple(filter(None, [self.setting("train_loss_key", None)])),
+            other_metrics=(self.setting("train_loss_key", ""),) if "QFedAvg" in kinds else (),
             is_strict=is_strict,
             takes_gradients="OneStep" in kinds,
             has_fixed_shapes=not kinds & _GROW,
@@ -83,7 +98,7 @@ class Wrapped:
 
     def evaluation(self) -> Needs:
         return Needs(
-            is_on=self.setting("fraction_evaluate", None) != 0,
+            is_on=self.setting("fraction_evaluate", 1) != 0,
             least_nodes=self._raised(_AVAILABLE_MINIMUMS),
             least_evaluators=self._raised(_EVALUATE_MINIMUMS),
             weight_key=self.weight_key,
@@ -119,7 +134,8 @@ class Wrapped:
 
     def mean_statistics(self, updates: Iterable[Update]) -> Arrays:
         """Return the weighted mean of each running statistic, if its momentum would overshoot."""
-        if not ("FedOpt" in self._kinds or self.setting("server_opt", False)):
+        has_momentum = "FedAvgM" in self._kinds and self.setting("server_opt", False)
+        if not ("FedOpt" in self._kinds or has_momentum):
             return {}
         models = [(u.weight, next(iter(u.arrays.values()), {})) for u in updates]
         total, first = sum(weight for weight, _ in models), models[0][1]
@@ -147,13 +163,18 @@ class Wrapped:
 
     def adapting(self, name: str, adapter: Callable[..., object]) -> AbstractContextManager[None]:
         """Call a metrics function, if there is one, through an adapter."""
-        own = self.setting(name, None)
-        return self._overriding({name: partial(adapter, own)} if own else {})
+        own = self.setting(name, adapter)
+        return self._overriding({name: partial(adapter, own)})
 
     @contextmanager
     def _overriding(self, values: Mapping[str, object]) -> Iterator[None]:
         """Give attributes other values for a while, in every layer that has them."""
-        saved = [(x, n, getattr(x, n)) for x in self.layers for n in values if n in vars(x)]
+        saved = [
+            (layer, name, getattr(layer, name))
+            for layer in self.layers
+            for name, value in values.items()
+            if _is_like(vars(layer).get(name), value)
+        ]
         try:
             for layer, name, _ in saved:
                 setattr(layer, name, values[name])
@@ -176,16 +197,28 @@ class Wrapped:
 
 
 def _for_one_step(options: _Options) -> _Options:
-    """Return the options with the selector and the budget that ``OneStep`` implies."""
+    """Return the options with the selector that ``OneStep`` implies."""
     if options.local_steps not in (None, 1):
         raise ValueError("OneStep takes one gradient a round: leave local_steps unset")
-    budget = None if options.round_budget else max(_ONE_STEP_BUDGET, options.min_quota)
     return replace(
         options,
         selector="stratified" if options.selector is None else options.selector,
-        client_budget=options.client_budget or budget,
         local_steps=None,
     )
+
+
+def wrapped_by(layer: object) -> Any:
+    """Return the strategy inside a wrapper, or None. Any other ``strategy`` is the user's own."""
+    inner = getattr(layer, "strategy", None)
+    is_strategy = hasattr(inner, "aggregate_evaluate") and not isinstance(inner, type)
+    return inner if is_strategy else None
+
+
+def _is_like(value: object, model: object) -> bool:
+    """Tell whether both are numbers, both texts or both functions."""
+    if callable(model):
+        return callable(value)
+    return isinstance(value, str if isinstance(model, str) else Real)
 
 
 def remembered_by(layer: object) -> list[str]:

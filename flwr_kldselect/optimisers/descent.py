@@ -2,29 +2,46 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from flwr_kldselect.optimisers import step
 from flwr_kldselect.optimisers.arrays import Arrays, Values, add_multiple, to_matrix
-from flwr_kldselect.optimisers.shampoo import SHAMPOO, WEIGHT_DECAY
-from flwr_kldselect.optimisers.step_size import Size, next_reach, rate_for
+from flwr_kldselect.optimisers.shampoo import SHAMPOO, WEIGHT_DECAY, whitened
+from flwr_kldselect.optimisers.step_size import Size, damping_for, next_reach, rate_for
 
 # Matrices with a row for each output or word: all of PyTorch's, and any embedding.
 _BY_ROW = re.compile("weight$|(?i:embed)")
 # Decay takes back at most this share of a step's length, so weights may be as large as they need.
 _MOST_DECAY = 0.5
 _MOMENTUM = 0.85
+# The share of the past in an array's usual gradient norm.
+_NORM_MEMORY = 0.9
+
+
+class Batch(NamedTuple):
+    """A round's gradients, each with its share of their mean.
+
+    ``heft`` is the round's weight over that of a usual one: it is low if a large site is missing,
+    and high when that site is back. ``held`` is the number of samples that all nodes hold.
+    """
+
+    gradients: Sequence[tuple[float, Arrays]]
+    loss: float
+    heft: float
+    held: float
 
 
 class Track(NamedTuple):
-    """What is remembered of one array."""
+    """What is remembered of one array, with the usual and the last norm of its gradient."""
 
     state: step.State
     reach: float = 1.0
+    usual_norm: float = 0.0
+    last_norm: float = 0.0
 
 
 class _Direction(NamedTuple):
@@ -34,32 +51,32 @@ class _Direction(NamedTuple):
     slope: float
 
 
-def commonly_named(records: Sequence[Arrays]) -> list[str]:
-    """Return the names that most records have. An odd node cannot add or withhold one."""
-    votes = Counter(name for record in records for name in record)
-    return sorted(name for name, count in votes.items() if 2 * count > len(records))
+def trained_in(gradients: Sequence[tuple[float, Arrays]]) -> list[str]:
+    """Return the names of the arrays that any node has a gradient for, such as its own head."""
+    return sorted({name for _, gradient in gradients for name in gradient})
 
 
 def descend(
-    tracks: dict[str, Track],
-    size: Size | None,
-    model: Arrays,
-    gradients: Sequence[tuple[float, Arrays]],
-    loss: float,
-    share_left: float,
+    tracks: dict[str, Track], size: Size | None, model: Arrays, batch: Batch, share_left: float
 ) -> tuple[dict[str, Values], Size]:
     """Return what to add to each trained array, and the new size. ``tracks`` moves on in place.
 
-    Each gradient comes with its share. ``share_left`` is that of the run, by which the rate falls.
+    ``share_left`` is that of the run, by which the rate falls.
     """
-    trained = {name: _real(model[name]) for name in commonly_named([g for _, g in gradients])}
+    trained = {name: _real(model[name]) for name in trained_in(batch.gradients)}
     longest, directions = SHAMPOO.longest_block(trained), {}
     for name, weights in trained.items():
-        downhill = pooled(name, weights, gradients)
+        downhill = pooled(name, weights, batch.gradients)
         if downhill.any():
-            track = tracks.get(name) or Track(step.init(weights))
-            directions[name], tracks[name] = _direction(name, weights, downhill, track, longest)
-    rate, size = rate_for(size, loss, sum(one.slope for one in directions.values()))
+            track = _measured(tracks.get(name) or Track(step.init(weights)), downhill)
+            is_growing = name in tracks and track.reach > tracks[name].reach
+            reach = track.reach if is_growing else 1
+            directions[name], state = _direction(
+                name, weights, downhill, track, reach, batch, longest
+            )
+            tracks[name] = track._replace(state=state)
+    slope = sum(direction.slope for direction in directions.values())
+    rate, size = rate_for(size, batch.loss, slope, batch.held)
     for name in directions:  # what the cap has cut must not build up
         tracks[name] = tracks[name]._replace(reach=max(1, tracks[name].reach * rate / size.top))
     return {
@@ -68,23 +85,40 @@ def descend(
     }, size
 
 
+def _measured(track: Track, downhill: Values) -> Track:
+    """Return the track with this gradient's length and direction taken in."""
+    flat, earlier = downhill.ravel(), track.state.momentum
+    # In float64, or the squares of a tiny gradient would vanish.
+    norm = math.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64))
+    cosine = float(np.vdot(downhill, earlier)) / (norm * float(np.linalg.norm(earlier)) or math.inf)
+    usual_square = _NORM_MEMORY * (track.usual_norm or norm) ** 2 + (1 - _NORM_MEMORY) * norm**2
+    reach = next_reach(track.reach, cosine, norm / (track.last_norm or norm))
+    return Track(track.state, reach, math.sqrt(usual_square), norm)
+
+
 def _direction(
-    name: str, weights: Values, downhill: Values, track: Track, longest_block: int
-) -> tuple[_Direction, Track]:
-    earlier = track.state.momentum
-    norms = float(np.linalg.norm(downhill) * np.linalg.norm(earlier)) or math.inf
-    reach = next_reach(track.reach, float(np.vdot(downhill, earlier)) / norms)
+    name: str,
+    weights: Values,
+    downhill: Values,
+    track: Track,
+    reach: float,
+    batch: Batch,
+    longest_block: int,
+) -> tuple[_Direction, step.State]:
     downhill = to_matrix(downhill)
     rows, columns = (np.asarray(downhill.any(axis=axis)) for axis in (1, 0))
     is_touched = np.outer(rows, columns)
-    moved = downhill.copy()
-    state = step.direction(SHAMPOO, track.state, moved, is_touched, _MOMENTUM, longest_block)
-    moved *= reach if reach > track.reach else 1
+    # Not by its own norm: rounds that all pulled equally hard would lead to a median of the nodes.
+    moved = downhill / max(track.usual_norm, float(np.finfo(downhill.dtype).tiny))
+    moved *= batch.heft
+    method = SHAMPOO._replace(update=partial(whitened, damping=damping_for(batch.held)))
+    state = step.direction(method, track.state, moved, is_touched, _MOMENTUM, longest_block)
+    moved *= reach
     if weights.ndim == 2 and _BY_ROW.search(name):
         # Or the many rows of an embedding would share the step of its few columns.
         moved *= math.sqrt(max(1, rows.sum() / columns.sum()))
     decay, slope = _decay(to_matrix(weights), moved, rows), float(np.vdot(downhill, moved))
-    return _Direction(moved, is_touched, decay, slope), Track(state, reach)
+    return _Direction(moved, is_touched, decay, slope), state
 
 
 def pooled(name: str, weights: Values, gradients: Sequence[tuple[float, Arrays]]) -> Values:

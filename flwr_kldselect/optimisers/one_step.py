@@ -1,8 +1,8 @@
 """The strategy for nodes that send gradients."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -16,10 +16,18 @@ from flwr_kldselect.log import logger, one_line
 from flwr_kldselect.npy import views
 from flwr_kldselect.optimisers import noisy, pool, step
 from flwr_kldselect.optimisers.arrays import Arrays, Values
-from flwr_kldselect.optimisers.descent import Track, commonly_named, descend
+from flwr_kldselect.optimisers.baseline import Baseline, Loss, Verdict, pooled_loss
+from flwr_kldselect.optimisers.descent import Batch, Track, descend
 from flwr_kldselect.optimisers.keywords import declares_keywords
-from flwr_kldselect.optimisers.step_size import Size
+from flwr_kldselect.optimisers.step_size import Size, growth_for
 from flwr_kldselect.optimisers.strategies import AggregateFn, FedAvgKeywords
+
+# The train metric of a round that has returned to the first model.
+UNDONE = "kldselect-undone"
+# The factor on the rate when steps are undone, and when it is too late for that.
+_AFTER_UNDO, _WHILE_WORSE = 0.25, 0.5
+# The share of the past in a usual round's weight.
+_WEIGHT_MEMORY = 0.8
 
 
 @dataclass
@@ -28,14 +36,49 @@ class _Memory:
 
     A node measures BatchNorm's statistics on the weights that it was sent. So a model that has
     them is returned with those weights, and its step is ``pending`` until it is sent again, with
-    ``blank`` statistics, which tell the nodes to measure anew.
+    ``blank`` statistics, which tell the nodes to measure anew. ``reference`` is the form of the
+    noise on which they do.
     """
 
     tracks: dict[str, Track] = field(default_factory=dict)
     size: Size | None = None
+    baseline: Baseline = field(default_factory=Baseline)
     usual_norm: float = 0.0
+    usual_weight: float = 0.0
     pending: Arrays = field(default_factory=dict)
     blank: Arrays = field(default_factory=dict)
+    reference: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        tracks = {name: (*state, *rest) for name, (state, *rest) in self.tracks.items()}
+        loss = self.baseline.loss
+        return {
+            **vars(self),
+            "tracks": tracks,
+            "size": self.size and tuple(self.size),
+            "baseline": {**vars(self.baseline), "loss": loss and tuple(loss)},
+        }
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        if "baseline" not in saved:
+            saved = _from_format_3(saved)
+        tracks = {
+            name: Track(step.State(np.array(momentum), dict(factors)), *rest)
+            for name, (momentum, factors, *rest) in saved["tracks"].items()
+        }
+        loss = saved["baseline"]["loss"]
+        baseline = Baseline(**{**saved["baseline"], "loss": loss and Loss(*loss)})
+        size = saved["size"] and Size(*saved["size"])
+        return cls(**{**saved, "tracks": tracks, "size": size, "baseline": baseline})
+
+
+def _from_format_3(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 3 had no first model, and kept the first loss with the size."""
+    if saved["size"] is None:
+        return {**saved, "baseline": {"loss": None}}
+    first_loss, *size = saved["size"]
+    return {**saved, "size": size, "baseline": {"loss": (first_loss, first_loss, 0.0)}}
 
 
 @declares_keywords(kw_only=True)
@@ -43,9 +86,9 @@ class OneStep(FedAvgKeywords):
     """Pool the gradients that ``one_step`` or ``gradient_reply`` send, and take one step.
 
     The pooled gradient is that of a centralised batch, whoever holds which sample. The step is
-    Shampoo's, and sizes itself from the loss, so there is nothing to tune. An outlying gradient is
-    scaled down or set aside, and ``discounts`` then has its factor. Private gradients get a
-    step of momentum SGD, sized by their noise.
+    Shampoo's, and sizes itself from the loss, so there is nothing to tune. Steps that make the
+    model worse than it came are undone. An outlying gradient is scaled down, and ``discounts``
+    then has its factor. Private gradients get a step of momentum SGD, sized by their noise.
 
     Parameters
     ----------
@@ -92,89 +135,155 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         self._sent, self.discounts = _changed(arrays, self._memory.pending), {}
         self._sent.update({name: Array(a) for name, a in self._memory.blank.items()})
         asking = ConfigRecord({**config, protocol.GRADIENT: self.weighted_by_key})
+        if self._memory.reference:
+            asking[protocol.REFERENCE] = self._memory.reference
         return super().configure_train(server_round, self._sent, asking, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Step along the pooled gradient."""
+        """Step along the pooled gradient, or return to the first model if that was better."""
         memory, model = self._memory, views(self._sent)
-        found = {}
-        for reply in replies:
-            if reply.has_error():
-                cause = one_line(reply.error.reason or "")
-                logger.warning("OneStep: node %s failed: %s", reply.metadata.src_node_id, cause)
-            else:
-                found[reply] = self._contribution(reply, model)
+        found = self._contributions(replies, model)
         if not found:
             return None, None
-        factors, usual_norm = pool.discounts(list(found.values()), memory.usual_norm)
-        factor_of = dict(zip(found, factors.tolist(), strict=True))
-        self.discounts = {r.metadata.src_node_id: f for r, f in factor_of.items() if f < 1}
-        for node_id in (node_id for node_id, factor in self.discounts.items() if not factor):
-            logger.warning("OneStep: node %s is set aside: its gradient is far too large", node_id)
-        if not (kept := {reply: node for reply, node in found.items() if factor_of[reply]}):
-            return None, None
+        nodes = list(found.values())
 
         # All that can fail comes before the memory moves on.
-        aggregate = cast("AggregateFn", self.train_metrics_aggr_fn)  # FedAvg has set its default
-        metrics = aggregate([reply.content for reply in kept], self.weighted_by_key)
-        measured, buffers = (
-            [node.part(part) for node in kept.values()]
-            for part in (protocol.STATISTICS, protocol.BUFFERS)
-        )
-        statistics = pool.medians(measured, commonly_named(measured))
-        pool.check_one_reference(measured, statistics)
-        replaced = pool.medians(buffers, commonly_named(buffers)) | statistics
+        metrics = self._metrics(found)
+        statistics = pool.medians([node.part(protocol.STATISTICS) for node in nodes])
+        pool.check_one_reference(nodes, statistics)
+        buffers = pool.medians([node.part(protocol.BUFFERS) for node in nodes])
+        memory.reference = nodes[0].reference
+        memory.blank = {name: model[name] for name in statistics}
 
-        total = sum(node.weight for node in kept.values())
-        shares = [(factor_of[reply] * node.weight / total, node) for reply, node in kept.items()]
-        changes = self._changes(model, shares, server_round)
-        memory.usual_norm, memory.blank = usual_norm, {name: model[name] for name in statistics}
-        memory.pending = dict(changes) if statistics else {}
+        factors, memory.usual_norm = pool.discounts(nodes, memory.usual_norm)
+        node_ids = [reply.metadata.src_node_id for reply in found]
+        self.discounts = {n: f for n, f in zip(node_ids, factors.tolist(), strict=True) if f < 1}
+        loss = _loss_of(nodes)
+        if loss and self._is_damaged(loss, {**model, **statistics}, nodes[0].standing.held):
+            logger.info("OneStep: the loss has risen, so the run returns to its first model")
+            return self._undo(), MetricRecord({**metrics, UNDONE: 1})
+
+        changes = self._changes(model, nodes, factors, loss, server_round)
+        memory.pending = changes if statistics else {}
         stepped = _changed(self._sent, {} if statistics else changes)
-        stepped.update({name: Array(array) for name, array in replaced.items()})
+        stepped.update({name: Array(array) for name, array in (buffers | statistics).items()})
         return stepped, metrics
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that is carried from round to round. As in PyTorch, it is no copy."""
-        memory = self._memory
-        tracks = {n: (t.state.momentum, t.state.factors, t.reach) for n, t in memory.tracks.items()}
-        return {**vars(memory), "tracks": tracks, "size": memory.size and tuple(memory.size)}
+        return self._memory.as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what ``state_dict`` gave."""
-        tracks = {
-            name: Track(step.State(np.array(momentum), dict(factors)), reach)
-            for name, (momentum, factors, reach) in state["tracks"].items()
-        }
-        size = state["size"] and Size(*state["size"])
-        self._memory = _Memory(**{**state, "tracks": tracks, "size": size})
+        self._memory = _Memory.from_dict(state)
 
     @property
     def length(self) -> int | None:
         return self.num_rounds or self.started_rounds
 
+    @property
+    def trained_arrays(self) -> Collection[str]:
+        """Return the names of the arrays that have taken a step."""
+        return self._memory.tracks.keys()
+
+    def _contributions(
+        self, replies: Iterable[Message], model: Arrays
+    ) -> dict[Message, pool.Contribution]:
+        """Return the replies that have a gradient on at least one target."""
+        answers = []
+        for reply in replies:
+            if reply.has_error():
+                cause = one_line(reply.error.reason or "")
+                logger.warning("OneStep: node %s failed: %s", reply.metadata.src_node_id, cause)
+            else:
+                answers.append(reply)
+        total = sum(_metrics_of(reply).get(self.weighted_by_key, 0) for reply in answers)
+        found = {reply: self._contribution(reply, model, total) for reply in answers}
+        return {reply: node for reply, node in found.items() if node.weight}
+
+    def _contribution(self, reply: Message, model: Arrays, total: float) -> pool.Contribution:
+        records = {name: views(record) for name, record in reply.content.array_records.items()}
+        pool.check_fit(model, records)
+        metrics = _metrics_of(reply)
+        samples = metrics[self.weighted_by_key]
+        how: Any = reply.content.config_records.get(protocol.PASS_RECORD, {})
+        # Without KLDSelect, a node's samples are all that it holds.
+        alone = protocol.Standing(
+            weight=samples, even_weight=samples, share=samples / total, held=total
+        )
+        return pool.Contribution(
+            samples=samples,
+            standing=protocol.Standing.found_in(how) or alone,
+            targets_per_sample=protocol.targets_per_sample(how, samples),
+            loss=metrics.get(protocol.LOSS, 0),
+            noise=metrics.get(protocol.NOISE, 0),
+            reference=how.get(protocol.REFERENCE),
+            records=records,
+        )
+
+    def _metrics(self, found: Mapping[Message, pool.Contribution]) -> MetricRecord:
+        """Aggregate the metrics, with the round's samples shared out as the weights are."""
+        nodes = list(found.values())
+        weights = pool.shares_of(nodes) * sum(node.samples for node in nodes)
+        for reply, weight in zip(found, weights.tolist(), strict=True):
+            _metrics_of(reply)[self.weighted_by_key] = weight
+        aggregate = cast("AggregateFn", self.train_metrics_aggr_fn)  # FedAvg has set its default
+        return aggregate([reply.content for reply in found], self.weighted_by_key)
+
+    def _is_damaged(self, loss: Loss, model: Arrays, held: float) -> bool:
+        """Fit the rate to the loss on this model, and tell whether to return to the first."""
+        memory = self._memory
+        verdict = memory.baseline.judge(loss, model)
+        is_damaged = verdict is Verdict.WORSE and bool(memory.baseline.model)
+        factors = {
+            Verdict.WORSE: _AFTER_UNDO if is_damaged else _WHILE_WORSE,
+            Verdict.UNCLEAR: 1,
+            Verdict.BETTER: growth_for(held),
+        }
+        memory.size = memory.size and memory.size.scaled(factors[verdict])
+        return is_damaged
+
+    def _undo(self) -> ArrayRecord:
+        """Return the first model. Its loss is measured anew, in case it was low by chance."""
+        memory, first = self._memory, self._memory.baseline.model
+        memory.tracks, memory.pending, memory.baseline = {}, {}, Baseline()
+        return ArrayRecord({name: Array(array) for name, array in first.items()})
+
     def _changes(
-        self, model: Arrays, shares: list[tuple[float, pool.Contribution]], server_round: int
+        self,
+        model: Arrays,
+        nodes: list[pool.Contribution],
+        factors: Values,
+        loss: Loss | None,
+        server_round: int,
     ) -> dict[str, Values]:
         memory, rounds = self._memory, self.length or 1
         share_left = max(1, rounds + 1 - server_round) / rounds
-        exact = [node for _, node in shares if not node.noise]
-        if 2 * sum(node.weight for node in exact) < sum(node.weight for _, node in shares):
-            return noisy.descend(memory.tracks, model, shares, rounds, share_left)
+        weight = sum(node.weight for node in nodes)
+        earlier = memory.usual_weight or weight
+        memory.usual_weight = _WEIGHT_MEMORY * earlier + (1 - _WEIGHT_MEMORY) * weight
+        heft = weight / memory.usual_weight
+        shares = list(zip((factors * pool.shares_of(nodes)).tolist(), nodes, strict=True))
+        if loss is None:
+            return noisy.descend(memory.tracks, model, shares, rounds, share_left, heft)
         gradients = [(share, node.part(protocol.GRADIENT)) for share, node in shares]
-        changes, memory.size = descend(
-            memory.tracks, memory.size, model, gradients, pool.mean_loss(exact), share_left
-        )
+        batch = Batch(gradients, loss.mean, heft, nodes[0].standing.held)
+        changes, memory.size = descend(memory.tracks, memory.size, model, batch, share_left)
         return changes
 
-    def _contribution(self, reply: Message, model: Arrays) -> pool.Contribution:
-        records = {name: views(record) for name, record in reply.content.array_records.items()}
-        pool.check_fit(model, records)
-        metrics: Any = next(iter(reply.content.metric_records.values()))
-        loss, noise = metrics.get(protocol.LOSS, 0), metrics.get(protocol.NOISE, 0)
-        return pool.Contribution(metrics[self.weighted_by_key], loss, noise, records)
+
+def _metrics_of(reply: Message) -> Any:
+    return next(iter(reply.content.metric_records.values()), {})
+
+
+def _loss_of(nodes: list[pool.Contribution]) -> Loss | None:
+    """Return the round's loss, or None if most of the round is private."""
+    exact = [node for node in nodes if not node.noise]
+    if 2 * sum(node.weight for node in exact) < sum(node.weight for node in nodes):
+        return None
+    return pooled_loss(exact)
 
 
 def _changed(model: ArrayRecord, changes: Mapping[str, Values]) -> ArrayRecord:

@@ -41,12 +41,8 @@ def screen(
 
 
 def by_norm(norms: Values, weights: Values, size: float, usual: float) -> tuple[Values, float]:
-    """Return the factors, and the usual norm: the largest upper quartile of any round so far.
-
-    It never falls, since a rare class keeps a large gradient when the others' have vanished.
-    """
-    ranked = np.sort(norms[np.isfinite(norms) & (norms > 0)])[::-1]
-    quartile = ranked[max(1, len(ranked) // 4)] if len(ranked) > 1 else 0.0
+    """Return the factors, and the usual norm for the next round."""
+    quartile = upper_quartile(norms)
     # A light update counts for little, and a heavy one may have taken more steps.
     shares = weights / np.median(weights)
     allowance = (max(usual, quartile) or math.inf) * np.maximum(shares, 1 / shares)
@@ -54,8 +50,22 @@ def by_norm(norms: Values, weights: Values, size: float, usual: float) -> tuple[
         factors = np.minimum(1, LIMIT * allowance / norms)
     # Only what replaces the model is set aside. A large step keeps a say, and so can shrink.
     factors[~np.isfinite(norms) | (norms > np.maximum(_FAR * allowance, size / 2))] = 0
-    # One round with many odd nodes must not make them usual.
-    return factors, max(usual, min(quartile, 2 * usual or math.inf))
+    return factors, next_usual(usual, quartile)
+
+
+def upper_quartile(norms: Values) -> float:
+    """Return a large norm that is not the largest, or 0 if there are not two."""
+    ranked = np.sort(norms[np.isfinite(norms) & (norms > 0)])[::-1]
+    return float(ranked[max(1, len(ranked) // 4)]) if len(ranked) > 1 else 0.0
+
+
+def next_usual(usual: float, quartile: float) -> float:
+    """Return the usual norm: the largest upper quartile of any round so far.
+
+    It never falls, since a rare class keeps a large gradient when the others' have vanished. It
+    at most doubles, since one round with many odd nodes must not make them usual.
+    """
+    return max(usual, min(quartile, 2 * usual or math.inf))
 
 
 def _is_stale(replies: Values, now: Values, earlier: Values) -> Values:

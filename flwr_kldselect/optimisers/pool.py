@@ -1,6 +1,7 @@
-"""The replies to ``OneStep``, pooled so that one odd node cannot take over."""
+"""The replies to ``OneStep``, pooled so that everyone is heard and no odd node can take over."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,19 +10,30 @@ import numpy as np
 from flwr_kldselect import protocol
 from flwr_kldselect.checks import brief
 from flwr_kldselect.optimisers.arrays import Arrays, Values
-from flwr_kldselect.optimisers.outliers import LIMIT, by_norm
+from flwr_kldselect.optimisers.outliers import LIMIT, next_usual, upper_quartile
 
-# How far nodes' statistics may differ, as a share of the deviation. Rounding stays below it.
+# How far nodes' statistics may differ, as a share of the variance. Rounding stays below it.
 _TOLERANCE = 0.1
 
 
 class Contribution(NamedTuple):
-    """One node's samples, its mean loss or else its noise, and its arrays by record."""
+    """One node's reply. A private node tells the deviation of its noise, and not its loss.
 
-    weight: float
+    ``reference`` is the form of the noise from which its BatchNorm took statistics, if it did.
+    """
+
+    samples: float
+    standing: protocol.Standing
+    targets_per_sample: float
     loss: float
     noise: float
+    reference: str | None
     records: Mapping[str, Arrays]
+
+    @property
+    def weight(self) -> float:
+        """Return its weight in a mean over all targets, of which a sample may have many."""
+        return self.standing.weight * self.targets_per_sample
 
     def part(self, name: str) -> Arrays:
         return self.records.get(name, {})
@@ -45,32 +57,61 @@ def check_fit(model: Arrays, records: Mapping[str, Arrays]) -> None:
             )
 
 
+def shares_of(nodes: Sequence[Contribution]) -> Values:
+    weights = np.array([node.weight for node in nodes])
+    return np.asarray(weights / weights.sum())
+
+
 def discounts(nodes: Sequence[Contribution], usual: float) -> tuple[Values, float]:
-    """Return what to multiply each gradient by, 0 to set it aside, and the usual norm."""
-    weights = np.array([node.weight for node in nodes], float)
-    norms = [n.norm() if math.isfinite(n.loss) else math.nan for n in nodes]
-    # More samples never make a mean gradient longer. More noise does, and that is no fault.
-    size = math.inf if any(node.noise for node in nodes) else 0
-    return by_norm(np.array(norms), np.minimum(weights, np.median(weights)), size, usual)
+    """Return what to multiply each gradient by, and the usual norm for the next round.
+
+    Each node has a *say*: its weight, but at least an equal part of the round, and more if it
+    brings a rare class, whose gradient is large by right. One that pulls far harder than its say
+    allows is scaled down to pull as an ordinary node with that say would.
+    """
+    norms = np.array([node.norm() for node in nodes])
+    shares = shares_of(nodes)
+    weights = np.array([node.standing.weight for node in nodes])
+    even_weights = np.array([node.standing.even_weight for node in nodes])
+    # Twice the gap lets the only holder of one of two classes stand up to all the others.
+    for_classes = (2 * even_weights - weights) / weights.sum()
+    says = np.maximum(np.maximum(shares, 1 / len(nodes)), for_classes)
+
+    # A mean over fewer samples is longer, and that is no fault.
+    samples = np.array([node.samples for node in nodes])
+    leeways = np.maximum(1, np.median(samples) / samples)
+    ordinary = upper_quartile(norms)
+    pulls = shares * norms
+    is_odd = pulls > LIMIT * says * leeways * (max(usual, ordinary) or math.inf)
+    factors = np.ones(len(nodes))
+    factors[is_odd] = says[is_odd] * (ordinary or usual) / pulls[is_odd]
+    return factors, next_usual(usual, ordinary)
 
 
-def mean_loss(nodes: Sequence[Contribution]) -> float:
-    """Return the loss on the pooled samples, with a lone extreme cut back."""
-    losses = np.array([node.loss for node in nodes])
-    limit = LIMIT * np.sort(abs(losses))[-2:][0] or math.inf
-    return float(np.average(losses.clip(-limit, limit), weights=[node.weight for node in nodes]))
+def medians(records: Sequence[Arrays]) -> dict[str, Values]:
+    """Return the lower median of each array that most records have. It keeps the array's type."""
+    votes = Counter(name for record in records for name in record)
+    found = {}
+    for name in sorted(name for name, count in votes.items() if 2 * count > len(records)):
+        stack = np.sort([record[name] for record in records if name in record], axis=0)
+        found[name] = np.asarray(stack[(len(stack) - 1) // 2])
+    return found
 
 
-def medians(records: Sequence[Arrays], names: Sequence[str]) -> dict[str, Values]:
-    """Return each entry's lower median, which is one of the values and so keeps its type."""
-    stacks = ((name, np.sort([r[name] for r in records if name in r], axis=0)) for name in names)
-    return {name: np.asarray(stack[(len(stack) - 1) // 2]) for name, stack in stacks}
+def check_one_reference(nodes: Sequence[Contribution], statistics: Arrays) -> None:
+    """Refuse a round in which BatchNorm had different references, and so the model differed."""
+    has_one_form = len({node.reference for node in nodes}) == 1
+    gaps = (_gap(node.part(protocol.STATISTICS), statistics) for node in nodes)
+    if not has_one_form or max(gaps) > _TOLERANCE:
+        raise protocol.MisuseError(f"{protocol.NEEDS_REFERENCE}, and the nodes' differ")
 
 
-def check_one_reference(records: Sequence[Arrays], usual: Arrays) -> None:
-    """Refuse statistics that show another reference on each node. Their pooled step is no use."""
-    variances = [name for name in usual if name.endswith("running_var")][:1]
-    for name in variances:
-        gaps = [abs(record.get(name, 0) - usual[name]).sum() for record in records]
-        if np.sort(gaps)[len(gaps) // 2] > _TOLERANCE * usual[name].sum():
-            raise protocol.MisuseError(f"{protocol.NEEDS_REFERENCE}, and the nodes' differ")
+def _gap(own: Arrays, usual: Arrays) -> float:
+    """Return how far one layer's statistics are from the usual ones, as a share of its variance."""
+    name = next((name for name in usual if name.endswith("running_var")), None)
+    if name is None:
+        return 0
+    mean = name.removesuffix("var") + "mean"
+    shifts = np.square(own.get(mean, 0) - usual.get(mean, 0))
+    stretches = abs(own.get(name, 0) - usual[name])
+    return float((shifts + stretches).sum() / max(usual[name].sum(), 1e-30))

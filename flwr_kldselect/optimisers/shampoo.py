@@ -18,7 +18,7 @@ from flwr_kldselect.optimisers.step import Method, State
 LEARNING_RATE, WEIGHT_DECAY = 0.2, 0.25
 _FACTOR_MEMORY = 0.9
 # The share of a factor's largest eigenvalue that is added to each.
-_DAMPING = 1e-3
+DAMPING = 1e-3
 # A vector's root mean square step, beside a layer's step for each of its outputs.
 _VECTOR_RATE = 0.1
 _LONGEST_BLOCK = 512
@@ -27,11 +27,23 @@ _LEAST_ALLOWANCE = 2**22
 
 
 def update(change: Values, is_touched: Values, state: State, momentum: float, size: int) -> State:
+    """Do as ``whitened`` does, for a change whose length is ignored."""
+    _scale(change, 1)
+    return whitened(change, is_touched, state, momentum, size)
+
+
+def whitened(
+    change: Values,
+    is_touched: Values,
+    state: State,
+    momentum: float,
+    size: int,
+    damping: float = DAMPING,
+) -> State:
     """Take the Nesterov momentum, whitened from both sides in blocks of this size.
 
     A factor is a running sum of the Gram matrices of one block's changes.
     """
-    _scale(change, 1)
     sides = {"left": change, "right": change.T} if len(change) > 1 else {}
     factors, changed = dict(state.factors), {side: list[tuple[slice, Values]]() for side in sides}
     for side, rows in sides.items():
@@ -44,7 +56,7 @@ def update(change: Values, is_touched: Values, state: State, momentum: float, si
     add_multiple(change, momentum, total)
     for side, rows in sides.items():
         change *= is_touched
-        _whiten(rows, changed[side])
+        _whiten(rows, changed[side], damping)
     change *= is_touched
     # The shorter side stands for the outputs, so the order of the axes does not matter.
     lines = [is_touched.any(axis=axis).sum() for axis in (0, 1)]
@@ -52,10 +64,10 @@ def update(change: Values, is_touched: Values, state: State, momentum: float, si
     return State(total, factors)
 
 
-def _whiten(rows: Values, factors: list[tuple[slice, Values]]) -> None:
+def _whiten(rows: Values, factors: list[tuple[slice, Values]], damping: float) -> None:
     """Multiply each block by the inverse square root of its factor, in place."""
     spectra = [np.linalg.eigh(factor) for _, factor in factors]
-    floor = _DAMPING * max(squares[-1] for squares, _ in spectra)
+    floor = damping * max(squares[-1] for squares, _ in spectra)
     for (block, _), (squares, vectors) in zip(factors, spectra, strict=True):
         transform(rows[block], vectors.T, vectors / np.sqrt(squares + floor))
 

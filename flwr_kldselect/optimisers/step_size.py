@@ -1,20 +1,21 @@
 """A rate that follows from the loss and the gradient, whatever the model and the loss's unit."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from flwr_kldselect.optimisers.shampoo import LEARNING_RATE
+from flwr_kldselect.optimisers.shampoo import DAMPING, LEARNING_RATE
 
 # Polyak's rate vanishes with the loss, which would starve a long run. It keeps this share.
 _FLOOR = 0.25
-_LEAST_FIRST_TRUST, _LEAST_TRUST = 0.05, 0.01
+_LEAST_TRUST = 0.01
 # Gradients that agree so well from round to round show steps that are far too short.
 _SAME_WAY, _GROWTH, _SHRINK, _FARTHEST = 0.7, 2.5, 0.4, 1e9
+# So few samples are soon learnt by heart.
+_FEW_SAMPLES = 300
 
 
 class Size(NamedTuple):
-    """The first round's loss, the least that the cap allows, and the share of the full rate."""
+    """The least that the cap allows, and the share of the full rate."""
 
-    first_loss: float
     floor: float
     trust: float
 
@@ -22,26 +23,44 @@ class Size(NamedTuple):
     def top(self) -> float:
         return self.trust * LEARNING_RATE
 
+    def scaled(self, factor: float) -> Self:
+        return self._replace(trust=min(1.0, max(_LEAST_TRUST, self.trust * factor)))
 
-def rate_for(size: Size | None, loss: float, slope: float) -> tuple[float, Size]:
+
+def rate_for(size: Size | None, loss: float, slope: float, held: float) -> tuple[float, Size]:
     """Return the rate and the new state. ``slope`` is how fast the loss falls along the step."""
     # A longer step would promise a loss below 0: Polyak, 1969. A negative loss gives no clue.
     cap = loss / abs(slope) if loss > 0 and slope else _FLOOR * LEARNING_RATE
     if size is None:
         # A small cross-entropy marks a good model, which a full step would ruin.
-        trust = min(1, max(_LEAST_FIRST_TRUST, abs(loss)))
-        size = Size(loss, _FLOOR * min(cap, LEARNING_RATE), trust)
-    elif size.first_loss > 0 and loss > 0:
-        # Any other loss may be small by its unit. So steps grow while the model is better
-        # than it began, and shrink while it is worse.
-        change = min(2, max(0.5, size.first_loss / loss))
-        size = size._replace(trust=min(1, max(_LEAST_TRUST, size.trust * change)))
+        size = Size(_FLOOR * min(cap, LEARNING_RATE), 1.0).scaled(abs(loss) * _plenty(held))
     return min(size.top, max(cap, size.floor)), size
 
 
-def next_reach(reach: float, agreement: float) -> float:
-    """Return the factor on one array's step, from its gradient's cosine with the earlier ones.
+def growth_for(held: float) -> float:
+    """Return the factor on the rate after a round with a clearly lower loss.
 
-    Targets in the hundreds need weights that the usual step would never reach.
+    It is 2, but near 1 for a few samples, whose loss falls however much the model forgets.
     """
-    return min(_FARTHEST, max(1, reach * (_GROWTH if agreement > _SAME_WAY else _SHRINK)))
+    return 1 + _plenty(held) ** 4
+
+
+def damping_for(held: float) -> float:
+    """Return Shampoo's damping. A few samples show only chance in the weak directions."""
+    return DAMPING + (_FEW_SAMPLES / held) ** 2 / 10
+
+
+def next_reach(reach: float, cosine: float, left: float) -> float:
+    """Return the factor on one array's step. Targets in the hundreds need far longer ones.
+
+    ``cosine`` is that of its gradient with the earlier ones, and ``left`` the gradient's length
+    over the last one's. A step that has used up much of the gradient was long enough.
+    """
+    left = min(1, left)
+    factor = _GROWTH if cosine * left > _SAME_WAY else _SHRINK * left
+    return min(_FARTHEST, max(1, reach * factor))
+
+
+def _plenty(held: float) -> float:
+    """Return 0 where the nodes hold no samples, and 1 where they hold very many."""
+    return held / (held + _FEW_SAMPLES)

@@ -10,6 +10,7 @@ from flwr_kldselect.selection.options import SelectionOptions
 from flwr_kldselect.selection.participation import capped_clients, paced_seats
 from flwr_kldselect.selection.request import History, SelectionRequest
 from flwr_kldselect.selection.state import SelectionState
+from flwr_kldselect.selection.weights import Claims
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,8 @@ class RoundInputs:
     barred: Sequence[int] = ()
     busy: Sequence[int] = ()
     history: History | None = None
+    # With these, the members count by their data, and not by their quotas.
+    claims: Claims | None = None
 
     def available(self) -> Table:
         if not self.barred:
@@ -89,6 +92,8 @@ def build_request(
         round_budget=options.round_budget,
         state=state,
         history=inputs.history or History.blank(len(sizes)),
+        # Oversampling is a rule for quotas, which the selector must then set itself.
+        claims=None if options.oversampler else inputs.claims,
         rng=np.random.default_rng([options.seed, state.round + 1]),
     )
     return request, whole_target, capped

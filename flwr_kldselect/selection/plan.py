@@ -26,8 +26,10 @@ class Plan:
         Row numbers of the histograms, in order of joining.
     quotas : ndarray
         Samples to draw of each class, one row for each of ``clients``.
+    weights : ndarray
+        How much each of ``clients`` is to count. ``select`` gives its share of the quotas.
     kld : float
-        The divergence of the pooled quotas from the target, in nats.
+        The divergence of the pooled quotas from the target under those weights, in nats.
     stop_reason : str
         ``threshold`` if ``kld`` is under it. Otherwise why not: ``max-clients``,
         ``exhausted``, ``min-keep``, ``round-budget`` or ``max-participation``.
@@ -45,6 +47,7 @@ class Plan:
 
     clients: Ints
     quotas: Ints
+    weights: Floats
     kld: float
     stop_reason: str
     kept: float

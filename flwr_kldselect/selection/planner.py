@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from flwr_kldselect.checks import Unchecked, brief, check_whole, taking
 from flwr_kldselect.selection.candidates import RoundInputs, build_request
 from flwr_kldselect.selection.contract import checked_cohort
-from flwr_kldselect.selection.counts import Ints, as_histograms
+from flwr_kldselect.selection.counts import Floats, Ints, as_histograms
 from flwr_kldselect.selection.cutting import within_budget
 from flwr_kldselect.selection.divergence import kld, missing_classes
 from flwr_kldselect.selection.options import SelectionOptions
@@ -16,6 +16,7 @@ from flwr_kldselect.selection.oversampling import next_decay, raise_counts
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.request import History
 from flwr_kldselect.selection.state import SelectionState, advance, initial_state
+from flwr_kldselect.selection.weights import Claims, quotas_for, toward_mix, weighted_cells
 
 
 @dataclass(eq=False)
@@ -124,24 +125,35 @@ def plan_round(
         reason = "max-clients"
     elif len(clients) == request.max_clients < min(options.max_clients, len(request.candidates)):
         reason = "round-budget" if len(clients) == options.seats else "max-participation"
-    if options.round_budget is not None and quotas.sum() > options.round_budget:
-        if kld(quotas.sum(axis=0), request.target) < options.kld_threshold:
-            reason = "round-budget"
-        quotas = within_budget(request, clients, quotas, options.round_budget)
+    if request.claims and cohort.quotas is None:
+        limits, budget = request.sizes[clients], options.round_budget
+        quotas, weights = quotas_for(
+            request.claims, clients, limits, budget, options.min_quota, request.rng
+        )
+        # However small a quota is, its weight pays all that its client is owed.
+        had_turn = np.ones(len(clients), bool)
+    else:
+        if options.round_budget is not None and quotas.sum() > options.round_budget:
+            if kld(quotas.sum(axis=0), request.target) < options.kld_threshold:
+                reason = "round-budget"
+            quotas = within_budget(request, clients, quotas, options.round_budget)
+        weights = _weights(inputs.claims, clients, quotas)
+        had_turn = quotas.sum(axis=1) >= request.turn_sizes(clients)
 
     held = histograms[clients].astype(np.int64)
     if options.oversampler and decay is not None:
         decay = next_decay(options.oversampler, decay, held, state.round + 1)
     pooled = quotas.sum(axis=0)
-    divergence = kld(pooled, target)
+    counted = weighted_cells(weights, quotas).sum(axis=0) if inputs.claims else pooled
+    divergence = kld(counted, target)
     scarcest = np.flatnonzero(target)[(pooled[target > 0] / target[target > 0]).argmin()]
     if histograms[capped, scarcest].any():
         reason = "max-participation"
-    had_turn = quotas.sum(axis=1) >= request.turn_sizes(clients)
     is_wanted = True if options.class_weights is None else options.class_weights > 0
     return Plan(
         clients=clients,
         quotas=quotas,
+        weights=weights,
         kld=divergence,
         stop_reason="threshold" if divergence < options.kld_threshold else reason,
         kept=float(np.minimum(quotas, held).sum() / held.sum()),
@@ -150,6 +162,13 @@ def plan_round(
         absent_classes=tuple(np.flatnonzero((target == 0) & is_wanted).tolist()),
         state=advance(state, clients, quotas, had_turn, decay),
     )
+
+
+def _weights(claims: Claims | None, clients: Ints, quotas: Ints) -> Floats:
+    """Return the weights that go with a selector's own quotas."""
+    if claims is None:
+        return np.asarray(quotas.sum(axis=1) / quotas.sum())
+    return toward_mix(claims.table[clients].sum(axis=1), quotas, claims.mix)
 
 
 def _as_limits(budgets: ArrayLike | None, num_clients: int) -> Ints:

@@ -54,6 +54,14 @@ def apportion(total: int, weights: Table) -> Ints:
     return shares
 
 
+def rounded_rows(shares: Floats, totals: Ints, rng: np.random.Generator) -> Ints:
+    """Split each total in proportion to its row of ``shares``, without favouring a column."""
+    running = shares.cumsum(axis=1)
+    running = running / running[:, -1:] * totals[:, None] + rng.random((len(totals), 1))
+    whole: Ints = np.diff(running.astype(np.int64), axis=1, prepend=0)
+    return whole
+
+
 def drawn_counts(quota: Ints, held: Ints) -> Ints:
     """Return what a client that holds ``held`` draws for ``quota``, class by class.
 

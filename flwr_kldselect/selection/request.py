@@ -18,6 +18,7 @@ from flwr_kldselect.selection.counts import (
 )
 from flwr_kldselect.selection.quota_math import LEAST_QUOTA, cap_rows, cut_to
 from flwr_kldselect.selection.state import SelectionState
+from flwr_kldselect.selection.weights import Claims
 
 # For more than one row in so many, the whole table is worked out, and kept.
 _FEW = 64
@@ -93,6 +94,8 @@ class SelectionRequest:
         Each client's latest loss, time and outcome.
     is_own_mix : bool
         Whether the target is ``federation``, under which all samples should count alike.
+    claims : Claims or None
+        Under ``OneStep``, its ``table`` has the weight that each client is owed for each class.
     """
 
     sizes: Ints
@@ -110,6 +113,7 @@ class SelectionRequest:
     limits: Ints | None
     history: History
     is_own_mix: bool
+    claims: Claims | None = None
 
     @cached_property
     def offers(self) -> Table:
@@ -189,7 +193,8 @@ class Cohort:
     clients : ndarray or list of int
         Row numbers, in order of joining.
     quotas : ndarray or None
-        One row for each client. None means all that they offer.
+        One row for each client. None means all that they offer, or under ``OneStep``, quotas
+        that suit their weights.
     stop_reason : str or None
         Why the threshold was missed. None leaves it to ``select``.
     """

@@ -14,7 +14,7 @@ from flwr_kldselect.files import atomic_write, locked
 from flwr_kldselect.selection.counts import Table
 
 _KIND = "flwr-kldselect checkpoint"
-_FORMAT = 3
+_FORMAT = 4
 # The settings that a file states, but that may change on resuming.
 _FREE = ("min_clients", "local_steps", "round_deadline")
 
@@ -36,18 +36,23 @@ class Part:
 
     @classmethod
     def of_table(cls, table: Table) -> Self:
-        """Keep only a table's counts above zero. With many classes, few are."""
+        """Keep only a table's entries that are not zero. With many classes, few are."""
         places = np.flatnonzero(table != 0)
-        arrays = {"places": places, "counts": table.ravel()[places]}
-        return cls(
-            {"shape": table.shape, "dtype": table.dtype.name},
-            {n: a.astype(np.min_scalar_type(a.max(initial=0))) for n, a in arrays.items()},
-        )
+        counts = table.ravel()[places]
+        arrays = {
+            "places": _narrowed(places),
+            "counts": counts if table.dtype.kind == "f" else _narrowed(counts),
+        }
+        return cls({"shape": table.shape, "dtype": table.dtype.name}, arrays)
 
     def as_table(self) -> Table:
         table: Table = np.zeros(self.facts["shape"], self.facts["dtype"])
         table.put(self.arrays["places"].astype(np.int64), self.arrays["counts"])
         return table
+
+
+def _narrowed(counts: Table) -> Table:
+    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
 
 
 Parts = dict[str, Part]

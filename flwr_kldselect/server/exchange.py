@@ -15,12 +15,18 @@ Message = TypeVar("Message")
 
 @dataclass(frozen=True)
 class Order(Generic[Message]):
-    """What one node is asked to do. An order to evaluate has no quota."""
+    """What one node is asked to do. An order to evaluate has no quota.
+
+    ``weight`` is what it is to count for, if that is not its number of samples. A round with
+    spares does not end without a node that ``is_awaited``.
+    """
 
     node_id: NodeId
     message: Message
     quota: Quota | None
+    weight: float | None = None
     is_spare: bool = False
+    is_awaited: bool = False
 
 
 class Exchange(Protocol[Message]):

@@ -11,7 +11,7 @@ from flwr_kldselect.server.checkpoint import Header, Part, Parts
 
 
 def migrated(header: Header, parts: Parts) -> Parts:
-    for step in (_from_format_1, _from_format_2)[header["format"] - 1 :]:
+    for step in (_from_format_1, _from_format_2, _from_format_3)[header["format"] - 1 :]:
         parts = step(header, parts)
     return parts
 
@@ -89,6 +89,11 @@ def _from_format_2(header: Header, parts: Parts) -> Parts:
     places = range(len(header["settings"]["strategy"]) + 1)
     memory = {f"memory/{place}": _memory(parts, f"{place}/") for place in places}
     return {**parts, **memory, "state": Part(state, {"round-losses": past.arrays["round-losses"]})}
+
+
+def _from_format_3(header: Header, parts: Parts) -> Parts:
+    """Format 3 weighted every update by its quota, so nobody is owed anything."""
+    return {**parts, "owed": Part(), "paid": Part()}
 
 
 def _health(activity: str, facts: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class MemberOutcome:
         ``trained``, ``failed`` if it sent an error or a bad reply, ``silent``, or ``spare``
         if the round did not need to wait for it.
     samples : int or float
-        What its update counts for: the number that it reported, but at most its quota.
+        The samples that it trained on: the number that it reported, but at most its quota.
     cause : str or None
         Why it failed.
     limit : int or None
@@ -37,6 +37,10 @@ class MemberOutcome:
     epsilon : float or None
         After a private step, all that it has spent, its histogram included. For a spare, that
         is known only up to its latest late reply.
+    weight : float or None
+        How much its update counted, where a whole round has 1. Under ``OneStep`` it pays the node
+        its share of the data for the rounds since its last turn, so a round's weights need not
+        add up to 1. None if the model was kept, or the wrapped strategy weights in its own way.
     """
 
     client: str
@@ -47,6 +51,7 @@ class MemberOutcome:
     seconds: float | None = None
     loss: float | None = None
     epsilon: float | None = None
+    weight: float | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -72,14 +77,15 @@ class RoundReport:
     replied : tuple of str
         The keys whose updates were usable.
     class_samples : tuple of int
-        The samples of each class that went into the model.
+        The samples that went into the model, split over the classes as the weights were.
     realised_kld : float or None
         The divergence of what those clients drew, or None if there were none. Unlike
         ``kld``, it counts a class as missing while its holders rest.
     verified : bool
-        Whether the aggregate is known to have the mix of ``class_samples``. It is not if a
-        client reported another number of samples than its quota, or has noisy or doubtful
-        labels, or if the wrapped strategy may not have weighted each update by its samples.
+        Whether each update is known to have counted for its planned weight, so that the
+        aggregate has the mix of ``class_samples``. It is not if a client reported another number
+        of samples than its quota, or has noisy or doubtful labels, or if the wrapped strategy
+        has scaled an update down or may have weighted in its own way.
     train_metrics, evaluate_metrics, server_metrics : mapping
         The round's entries of the ``Result``. A loop of your own leaves them empty.
     seconds : float or None

@@ -117,7 +117,8 @@ class Roster:
         return np.delete(self._state.histograms, [self._state.rows[key] for key in left], axis=0)
 
     def logit_offsets(self, target: str | ArrayLike) -> Floats:
-        trained, held = column_sums(self._state.selection.asked), column_sums(self.holdings())
+        state, held = self._state, column_sums(self.holdings())
+        trained = column_sums(state.selection.asked) if state.paid is None else state.paid
         wanted = as_class_weights(target)
         if not trained.any():
             return np.zeros(len(held))

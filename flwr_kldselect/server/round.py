@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +16,8 @@ from flwr_kldselect.selection.divergence import kld
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.quota_math import drawn_counts
 from flwr_kldselect.selection.state import advance
+from flwr_kldselect.selection.weights import Claims, toward_mix, weighted_cells
+from flwr_kldselect.server.accounts import Accounts
 from flwr_kldselect.server.census import Census, FederationError
 from flwr_kldselect.server.deadline import Deadline
 from flwr_kldselect.server.exchange import (
@@ -32,9 +35,9 @@ from flwr_kldselect.server.journal import IDLE, Journal
 from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.server.report import MemberOutcome, RoundReport, outcome
 from flwr_kldselect.server.roster import Roster
-from flwr_kldselect.server.screen import Screen, Screened, Update, refuse_misfits, usable
-from flwr_kldselect.server.seating import NO_LIMIT, Seating, note_history
-from flwr_kldselect.server.spares import even_out
+from flwr_kldselect.server.screen import Screen, Screened, Update, blame_misfits, usable
+from flwr_kldselect.server.seating import NO_LIMIT, Seating, note_history, note_passed_over
+from flwr_kldselect.server.spares import MOST_PASSED_OVER, even_out
 from flwr_kldselect.server.state import State
 
 Replies = Mapping[NodeId, Reply | Failure]
@@ -54,6 +57,7 @@ class _Open:
     """A round between its plan and its record.
 
     ``target`` includes resting nodes' classes. Those after the first ``members`` are spares.
+    With ``claims``, the members count by their data, and not by their samples.
     """
 
     report: RoundReport
@@ -62,6 +66,11 @@ class _Open:
     target: Floats
     limits: list[int | None]
     quotas: dict[NodeId, protocol.Quota]
+    claims: Claims | None
+
+    @cached_property
+    def places(self) -> dict[NodeId, int]:
+        return {node_id: place for place, node_id in enumerate(self.quotas)}
 
     @property
     def totals(self) -> list[int]:
@@ -86,6 +95,7 @@ class Round:
         if options.round_deadline:
             self._deadline = Deadline(options, self.state, self.roster, self.journal)
         self._seating = Seating(options, self.state, self.roster, self._deadline)
+        self._accounts = Accounts(options, self.state)
         self._open: _Open | None = None
         self._failed_aggregations = 0
 
@@ -103,11 +113,13 @@ class Round:
         self.roster.forget_the_long_gone()
 
         # 2. Plan. A skipped round takes no time, so rather than run through them, wait for nodes.
-        choose = self._seating.choose
-        if not (plan := choose() or (choose() if self.census.await_cohort() else None)):
+        plan, claims = self._choose(needs)
+        if not plan and self.census.await_cohort():
+            plan, claims = self._choose(needs)
+        if not plan:
             return self.skip(number, self.census.why_no_cohort())
-        whole = self._seating.with_spares(plan, spares) if spares else plan
-        self._open = self._opened(number, whole, len(plan.clients), needs)
+        whole = self._seating.with_spares(plan, spares, claims) if spares else plan
+        self._open = self._opened(number, whole, len(plan.clients), needs, claims)
         self.journal.note_plan(self._open.report)
         if self._deadline:
             self._deadline.explain_shortage(plan)
@@ -117,9 +129,7 @@ class Round:
         self, exchange: Exchange[Message], messages: Iterable[tuple[NodeId, Message]]
     ) -> Iterable[Message]:
         # 3. Exchange.
-        quotas = self._open.quotas if self._open else {}
-        spares = set(list(quotas)[self._open.members :] if self._open else ())
-        orders = [Order(n, message, quotas.get(n), n in spares) for n, message in messages]
+        orders = [self._order(node_id, message) for node_id, message in messages]
         return exchange(orders) if orders else []
 
     def close(
@@ -132,11 +142,12 @@ class Round:
 
         # 4. Screen.
         screened = self._screened(replies, needs)
+        self._weigh(usable(screened), needs)
 
         # 5. Aggregate.
         if (fault := self._shortfall(screened, needs)) is None:
             try:
-                result = _tried(aggregate, screened, needs)
+                result = aggregate(usable(screened))
                 self._failed_aggregations = 0
                 fault = "the wrapped strategy returned no model" if result.model is None else None
             except protocol.MisuseError as error:
@@ -144,7 +155,8 @@ class Round:
                     raise FederationError(str(error)) from None
                 fault = str(error)
             except Exception as error:
-                self._failed_aggregations += 1
+                if not blame_misfits(screened, self.state.train_vote):
+                    self._failed_aggregations += 1
                 if self._failed_aggregations >= _MAX_FAILURES or isinstance(error, MemoryError):
                     raise
                 logger.warning("KLDSelect: the wrapped strategy raised an error", exc_info=True)
@@ -153,11 +165,18 @@ class Round:
         screened |= {node_id: outlier for node_id, factor in result.discounts.items() if not factor}
 
         # 6. Record.
+        weights = _weights(screened)
         members = self._outcomes(screened)
         self._judge(members)
         has_the_mix = needs.keeps_the_mix and not any(result.discounts.values())
-        factors = [got.factor if isinstance(got, Update) else 0 for got in screened.values()]
-        self._book(members, factors, fault, has_the_mix and self._is_as_planned(screened))
+        self._book(
+            members,
+            weights,
+            result.discounts,
+            fault,
+            needs.keeps_the_mix,
+            has_the_mix and self._is_as_planned(screened),
+        )
         return result
 
     def evaluators(self, needs: Needs) -> list[NodeId]:
@@ -181,13 +200,15 @@ class Round:
         self, replies: Replies, needs: Needs, aggregate: Callable[[Updates], _Result]
     ) -> _Result | None:
         """Screen, aggregate and record the evaluation. A node that fails it may still train."""
-
-        def of_those_with_examples(updates: Updates) -> _Result | None:
-            counted = {n: u for n, u in updates.items() if u.weight or not needs.is_strict}
-            return aggregate(counted) if counted else None
-
         screened = Screen(needs, self.state.evaluate_vote)(replies)
-        result = _tried(of_those_with_examples, screened, needs)
+        counted = {n: u for n, u in usable(screened).items() if u.weight or not needs.is_strict}
+        result = None
+        try:
+            result = aggregate(counted) if counted else None
+        except Exception:
+            if not blame_misfits(screened, self.state.evaluate_vote):
+                raise
+            logger.warning("KLDSelect: the wrapped strategy raised an error", exc_info=True)
         failures = {n: f for n, f in screened.items() if isinstance(f, Failure)}
         self.journal.note_evaluation(len(screened), failures)
         keys = {n: self.roster.key_of[n] for n in screened if n in self.roster.key_of}
@@ -211,14 +232,27 @@ class Round:
             members = self._outcomes(dict.fromkeys(self._open.quotas, _SILENCE))
             if self._deadline:
                 self._deadline.note_lost_round(members, self._current.totals)
-            self._book(members, [0] * len(members), _NEVER_AGGREGATED, is_verified=False)
+            self._book(
+                members,
+                np.zeros(len(members)),
+                {},
+                _NEVER_AGGREGATED,
+                is_weighted=False,
+                is_verified=False,
+            )
 
     @property
     def _current(self) -> _Open:
         assert self._open is not None
         return self._open
 
-    def _opened(self, number: int, plan: Plan, members: int, needs: Needs) -> _Open:
+    def _choose(self, needs: Needs) -> tuple[Plan | None, Claims | None]:
+        claims = self._accounts.claims(self._seating.inputs()) if needs.takes_gradients else None
+        return self._seating.choose(claims), claims
+
+    def _opened(
+        self, number: int, plan: Plan, members: int, needs: Needs, claims: Claims | None
+    ) -> _Open:
         state, options, quotas = self.state, self.options, {}
         keys = [state.keys[row] for row in plan.clients]
         trained = state.selection.asked[plan.clients].astype(np.int64)
@@ -235,7 +269,22 @@ class Round:
         limits = [None if limit == NO_LIMIT else limit for limit in limits]
         report = RoundReport.planned(number, plan, keys, list(quotas))
         target = plan.target if target is None else target
-        return _Open(report, plan, members, target, limits, quotas)
+        return _Open(report, plan, members, target, limits, quotas, claims)
+
+    def _order(self, node_id: NodeId, message: Message) -> Order[Message]:
+        opened = self._open
+        if opened is None or node_id not in opened.quotas:
+            return Order(node_id, message, None)
+        place = opened.places[node_id]
+        passed_over = self.state.nodes.passed_over.get(opened.report.clients[place], 0)
+        return Order(
+            node_id,
+            message,
+            opened.quotas[node_id],
+            weight=float(opened.plan.weights[place]) if opened.claims else None,
+            is_spare=place >= opened.members,
+            is_awaited=passed_over >= MOST_PASSED_OVER,
+        )
 
     def _screened(self, replies: Replies, needs: Needs) -> Screened:
         """Check the replies, take in their histograms, and hold each weight to its quota."""
@@ -250,12 +299,28 @@ class Round:
             update.weight = min(update.reported or total, total)
             update.loss = self.journal.loss_in(update.metrics)
             self.journal.note_update(node_id, update, total)
-        if updates and len(cohort) > self._current.members and not needs.is_summed:
-            even_out(updates, cohort, self._current.plan.target)
         misuses = [f.cause for f in screened.values() if isinstance(f, Failure) and f.is_misuse]
         if len(misuses) > len(updates) and not self.state.tally["trained"]:
             raise FederationError(f"most nodes' updates are refused: {misuses[0]}")
         return screened
+
+    def _weigh(self, updates: Updates, needs: Needs) -> None:
+        """Settle what each update counts for, now that it is known who has replied."""
+        opened, plan = self._current, self._current.plan
+        if not updates:
+            return
+        if opened.claims is None:
+            if len(opened.quotas) > opened.members and not needs.is_summed:
+                even_out(updates, opened.quotas, plan.target)
+            return
+        places = [opened.places[node_id] for node_id in updates]
+        weights, quotas = plan.weights[places], plan.quotas[places]
+        if places != list(range(opened.members)) and not needs.is_summed:
+            weights = toward_mix(weights, quotas, opened.claims.mix)
+        shares = opened.claims.shares[plan.clients[places]]
+        standings = self._accounts.standings(weights, shares, quotas)
+        for update, standing in zip(updates.values(), standings, strict=True):
+            update.standing = standing
 
     def _shortfall(self, screened: Screened, needs: Needs) -> str | None:
         if (found := len(usable(screened))) >= needs.least_updates:
@@ -287,6 +352,7 @@ class Round:
         if self.options.may_read_history:
             note_history(self.state, members)
         overruled = self._deadline.judge(members, opened.totals) if self._deadline else {}
+        note_passed_over(self.state, members)
         successes, failures = [], {}
         for node_id, member in zip(opened.quotas, members, strict=True):
             if member.client in overruled:
@@ -306,11 +372,16 @@ class Round:
     def _book(
         self,
         members: list[MemberOutcome],
-        factors: list[float],
+        weights: Floats,
+        discounts: Mapping[NodeId, float],
         fault: str | None,
+        is_weighted: bool,
         is_verified: bool,
     ) -> None:
-        """Move the selection on, and report. With a ``fault``, no update has reached the model."""
+        """Move the selection on, and report. With a ``fault``, no update has reached the model.
+
+        The ``discounts`` are those by which the wrapped strategy has scaled some weights down.
+        """
         state, opened, self._open = self.state, self._current, None
         plan, width = opened.plan, state.histograms.shape[1]
         rows = np.array([state.rows[member.client] for member in members])
@@ -323,8 +394,18 @@ class Round:
         booked = drawn * (fault is None)
         state.selection = advance(state.selection, rows, booked, had_turn, plan.state.decay)
 
-        weights = np.multiply([member.samples for member in members], factors)
-        counted = (weights / drawn.sum(axis=1).clip(1)) @ drawn
+        if opened.claims and fault is None:
+            # In full, or a node whose gradient is always scaled down would claim ever more.
+            self._accounts.book(self._seating.inputs(), rows, weights, drawn)
+
+        weights = weights * [discounts.get(node_id, 1) for node_id in opened.quotas]
+        counted = weighted_cells(weights, drawn).sum(axis=0)
+        if opened.claims and counted.any():
+            counted *= sum(member.samples for member in members) / counted.sum()
+        elif weights.any():
+            weights /= weights.sum()
+        if fault is None and is_weighted:
+            members = [replace(m, weight=w) for m, w in zip(members, weights.tolist(), strict=True)]
         target = widen(opened.target, width)
         pooled = counted * (target > 0)  # changed data may have classes outside the target
         self.journal.note_outcome(
@@ -342,13 +423,10 @@ class Round:
         self.journal.check_turns(self._seating.inputs)
 
 
-def _tried(aggregate: Callable[[Updates], _Result], screened: Screened, needs: Needs) -> _Result:
-    """Aggregate all updates, and if that raises, once more without those that do not fit."""
-    updates = usable(screened)
-    try:
-        return aggregate(updates)
-    except Exception:
-        if not needs.least_updates <= sum(not u.misfit for u in updates.values()) < len(updates):
-            raise
-    refuse_misfits(screened)
-    return aggregate(usable(screened))
+def _weights(screened: Screened) -> Floats:
+    """Return what each member's update counts for: its weight by data, or else its samples."""
+    weights = np.zeros(len(screened))
+    for place, got in enumerate(screened.values()):
+        if isinstance(got, Update):
+            weights[place] = got.standing.weight if got.standing else got.weight * got.factor
+    return weights

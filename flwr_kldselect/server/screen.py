@@ -15,7 +15,7 @@ from flwr_kldselect.checks import brief, check_real
 from flwr_kldselect.npy import MisfitError, view
 from flwr_kldselect.optimisers.gradients import why_no_gradient
 from flwr_kldselect.optimisers.pool import check_fit
-from flwr_kldselect.protocol import MisuseError
+from flwr_kldselect.protocol import MisuseError, Standing
 from flwr_kldselect.server.exchange import Encoded, Failure, Needs, NodeId, Reply
 
 Arrays = dict[str, NDArray[Any]]
@@ -41,6 +41,7 @@ class Update:
     reported: float | None = None
     weight: float = 0
     factor: float = 1
+    standing: Standing | None = None  # where members count by their data
     loss: float | None = None
     arrays: dict[str, Arrays] = field(default_factory=dict)  # views, in the order of the model
     misfit: str | None = None  # why Flower's own aggregations cannot take it
@@ -55,6 +56,8 @@ class Vote:
 
     usual: Form | None = None
     has_seen_whole_model: bool = False
+    # An aggregation of the user's own has failed on misfits, and so gets no more of them.
+    is_binding: bool = False
 
     def outvoted(self, forms: Mapping[NodeId, Form], asked: int, guards: bool) -> dict[NodeId, str]:
         """Return the nodes that must yield, each with the cause.
@@ -102,7 +105,7 @@ class Screen:
         updates = usable(screened)
         for node_id, cause in self.vote.outvoted(forms, len(replies), guards).items():
             updates[node_id].misfit = cause
-        if self.needs.is_strict:
+        if self.needs.is_strict or self.vote.is_binding:
             refuse_misfits(screened)
         return screened
 
@@ -190,6 +193,16 @@ class Screen:
 
 def usable(screened: Screened) -> dict[NodeId, Update]:
     return {node_id: u for node_id, u in screened.items() if isinstance(u, Update)}
+
+
+def blame_misfits(screened: Screened, vote: Vote) -> bool:
+    """Put an aggregation's error down to the misfits, if it had some beside sound updates."""
+    updates = usable(screened).values()
+    if not 0 < sum(bool(update.misfit) for update in updates) < len(updates):
+        return False
+    vote.is_binding = True
+    refuse_misfits(screened)
+    return True
 
 
 def refuse_misfits(screened: Screened) -> None:

@@ -13,6 +13,7 @@ from flwr_kldselect.selection.counts import Ints, column_sums, row_sums
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.planner import plan_round
 from flwr_kldselect.selection.request import History
+from flwr_kldselect.selection.weights import Claims
 from flwr_kldselect.server import spares
 from flwr_kldselect.server.deadline import Deadline
 from flwr_kldselect.server.options import ServerOptions
@@ -21,6 +22,8 @@ from flwr_kldselect.server.roster import Roster
 from flwr_kldselect.server.state import State
 
 NO_LIMIT = np.iinfo(np.int64).max
+# A round of gradients is one batch. It is no smaller where a few sites hold all the data.
+_SAMPLES_A_SEAT, _LEAST_BATCH = 128, 1280
 _NEVER_ASKED = (0, False, math.nan, math.nan, math.nan)
 
 
@@ -33,7 +36,7 @@ class Seating:
     _roster: Roster
     _deadline: Deadline | None
 
-    def choose(self) -> Plan | None:
+    def choose(self, claims: Claims | None) -> Plan | None:
         """Return the plan, or None if not even resting nodes can make up a cohort."""
         state, roster, health = self._state, self._roster, self._state.nodes.training
         doubted, resting = (
@@ -41,7 +44,7 @@ class Seating:
             for keys in (health.in_doubt(state.now), health.resting(state.now))
         )
         history = self._history() if self._options.may_read_history else None
-        plan_without = partial(self._plan_without, history=history)
+        plan_without = partial(self._plan_without, history=history, claims=claims)
         if doubted:
             # They take the seats that would stay empty, but somebody else must be tried too.
             others = roster.num_with_data() - len(doubted) - len(resting)
@@ -56,11 +59,11 @@ class Seating:
             recalled += 1 + recalled // 4
         return plan
 
-    def with_spares(self, plan: Plan, count: int) -> Plan:
+    def with_spares(self, plan: Plan, count: int, claims: Claims | None) -> Plan:
         """Return the plan with up to so many spares, of those that are well and free."""
         state, health = self._state, self._state.nodes.training
-        inputs = replace(self.inputs(health.resting(state.now)), busy=self._busy())
-        return spares.with_spares(plan, count, inputs, self._options, state.selection)
+        inputs = replace(self.inputs(health.resting(state.now)), busy=self._busy(), claims=claims)
+        return spares.with_spares(plan, count, inputs, self._budgeted(claims), state.selection)
 
     def turns_ahead(self, plan: Plan, later_rounds: int) -> list[int]:
         """Return how often each member may expect to train, now and in so many later rounds."""
@@ -93,16 +96,26 @@ class Seating:
             limits = np.minimum(limits, self._deadline.limits())
         return limits.clip(max=budget)
 
+    def _budgeted(self, claims: Claims | None) -> ServerOptions:
+        """Return the options, with a round's budget for gradients if the user has set none."""
+        options = self._options
+        if claims is None or options.client_budget or options.round_budget:
+            return options
+        for_the_seats = options.max_clients * max(_SAMPLES_A_SEAT, options.min_quota)
+        return replace(options, round_budget=max(_LEAST_BATCH, for_the_seats))
+
     def _busy(self) -> list[int]:
         keys = filter(None, map(self._roster.key_of.get, self._roster.busy()))
         return [self._state.rows[key] for key in keys]
 
-    def _plan_without(self, barred: Sequence[str], history: History | None) -> Plan | None:
+    def _plan_without(
+        self, barred: Sequence[str], history: History | None, claims: Claims | None
+    ) -> Plan | None:
         """Nodes that are still at work are asked only if there is no cohort without them."""
         for busy in dict.fromkeys([tuple(self._busy()), ()]):
             with suppress(NoCandidatesError):
-                inputs = replace(self.inputs(barred), busy=busy, history=history)
-                plan = plan_round(inputs, self._options, self._state.selection)
+                inputs = replace(self.inputs(barred), busy=busy, history=history, claims=claims)
+                plan = plan_round(inputs, self._budgeted(claims), self._state.selection)
                 if len(plan.clients) >= self._options.min_clients:
                     return plan
         return None
@@ -121,6 +134,16 @@ class Seating:
             seconds=seconds,
             round_losses=np.array(state.round_losses, np.float64),
         )
+
+
+def note_passed_over(state: State, members: Collection[MemberOutcome]) -> None:
+    """Count the rounds in a row that have ended without waiting for a node."""
+    counts = state.nodes.passed_over
+    for member in members:
+        if member.status == "spare":
+            counts[member.client] = counts.get(member.client, 0) + 1
+        else:
+            counts.pop(member.client, None)
 
 
 def note_history(state: State, members: Collection[MemberOutcome]) -> None:

@@ -23,6 +23,8 @@ _ENOUGH = 0.5
 # How much gradients vary between classes, beside how much they vary within one.
 _BETWEEN_CLASSES = 0.2
 _LEAST_FACTOR = 0.125
+# A node that so many rounds in a row have ended without is waited for, or it would never be heard.
+MOST_PASSED_OVER = 2
 
 
 def with_spares(
@@ -55,13 +57,16 @@ def with_spares(
     clients, quotas = np.r_[plan.clients, spares.clients], np.r_[plan.quotas, spares.quotas]
     had_turn = np.maximum(plan.state.last_turn, spares.state.last_turn)[clients] > state.round
     after = advance(state, clients, quotas, had_turn, plan.state.decay)
-    return replace(plan, clients=clients, quotas=quotas, state=after)
+    weights = np.r_[plan.weights, spares.weights]
+    return replace(plan, clients=clients, quotas=quotas, weights=weights, state=after)
 
 
 def is_covered(orders: Sequence[Order[Any]], done: Collection[Any], open_: Collection[Any]) -> bool:
     """Tell whether the replies stand in for the cohort, or nobody is left who could help."""
     orders = [order for order in orders if order.quota]  # a subclass may add messages of its own
-    quotas = np.array([order.quota.counts for order in orders if order.quota])
+    if any(order.is_awaited and order.node_id in open_ for order in orders):
+        return False
+    quotas = np.array([_as_counted(order.quota, order.weight) for order in orders if order.quota])
     is_member = np.array([not order.is_spare for order in orders])
     is_done, is_open = ([o.node_id in nodes for o in orders] for nodes in (done, open_))
     wanted = np.maximum(quotas[is_member].sum(axis=0), quotas.max(axis=0))
@@ -69,6 +74,10 @@ def is_covered(orders: Sequence[Order[Any]], done: Collection[Any], open_: Colle
     if sum(is_done) < is_member.sum():
         return not open_
     return not quotas[is_open][:, is_short].any()
+
+
+def _as_counted(quota: Quota, weight: float | None) -> Floats:
+    return quota.counts * (1.0 if weight is None else weight / quota.counts.sum())
 
 
 def even_out(

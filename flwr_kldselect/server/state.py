@@ -10,7 +10,7 @@ import numpy as np
 
 from flwr_kldselect.checks import Unchecked, check
 from flwr_kldselect.protocol import Fingerprint
-from flwr_kldselect.selection.counts import Ints, rearranged, widen
+from flwr_kldselect.selection.counts import Floats, Ints, rearranged, widen
 from flwr_kldselect.selection.state import SelectionState, initial_state, realign
 from flwr_kldselect.server.checkpoint import Part, Parts
 from flwr_kldselect.server.health import Health
@@ -37,6 +37,8 @@ class Nodes:
     training: Health[str] = field(default_factory=partial(Health, "training"))
     evaluation: Health[str] = field(default_factory=partial(Health, "evaluation"))
     paces: dict[str, Pace] = field(default_factory=dict)
+    # How often in a row a round with spares has ended without its reply.
+    passed_over: dict[str, int] = field(default_factory=dict)
     # Its row of a selector's History: round, failure, samples, loss and seconds.
     latest: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
@@ -51,6 +53,10 @@ class State:
     histograms: Unchecked[Ints]
     selection: Unchecked[SelectionState]
     round_losses: Unchecked[list[float]] = field(default_factory=list)
+    # Where members count by their data: the weight that each row is owed for each class, and
+    # that each class has been paid.
+    owed: Unchecked[Floats | None] = None
+    paid: Unchecked[Floats | None] = None
     keys: list[str] = field(default_factory=list)
     nodes: Nodes = field(default_factory=Nodes)
     # Those of most of the first nodes that named any. The model's outputs stand for them.
@@ -82,6 +88,9 @@ class State:
         old_rows = np.array([self.rows.get(key, -1) for key in keys], dtype=np.int64)
         self.selection = realign(self.selection, old_rows, width, newcomers_turn)
         self.keys, self.histograms = keys, widen(rearranged(self.histograms, old_rows), width)
+        if self.owed is not None and self.paid is not None:
+            self.owed = widen(rearranged(self.owed, old_rows), width)
+            self.paid = widen(self.paid, width)
         vars(self).pop("rows", None)
 
     def forget(self, keys: Collection[str]) -> None:
@@ -98,7 +107,10 @@ class State:
     def saved(self) -> Parts:
         facts = {name: value for name, value in vars(self).items() if name != "rows"}
         selection = facts.pop("selection").to_arrays()
+        owed, paid = facts.pop("owed"), facts.pop("paid")
         return {
+            "owed": Part() if owed is None else Part.of_table(owed),
+            "paid": Part() if paid is None else Part(arrays={"classes": paid}),
             "histograms": Part.of_table(facts.pop("histograms")),
             "asked": Part.of_table(selection.pop("asked")),
             "selection": Part(arrays=selection),
@@ -111,10 +123,13 @@ class State:
         tables = {
             "histograms": parts["histograms"].as_table(),
             "selection": SelectionState.from_arrays(selection),
+            "owed": parts["owed"].as_table() if parts["owed"].facts else None,
+            "paid": parts["paid"].arrays.get("classes"),
             "round_losses": parts["state"].arrays["round-losses"].tolist(),
         }
         state: Self = check("its state", {**parts["state"].facts, **tables}, cls)
         shape = state.histograms.shape
-        if len(state.keys) != shape[0] or state.selection.asked.shape != shape:
+        others = [table.shape for table in (state.selection.asked, state.owed) if table is not None]
+        if len(state.keys) != shape[0] or set(others) != {shape}:
             raise ValueError("its tables differ in size")
         return state

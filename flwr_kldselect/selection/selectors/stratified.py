@@ -10,18 +10,16 @@ from flwr_kldselect.selection.divergence import kld
 from flwr_kldselect.selection.participation import sparing
 from flwr_kldselect.selection.quota_math import cap_rows
 from flwr_kldselect.selection.request import Cohort, SelectionRequest
+from flwr_kldselect.selection.selectors.most_owed import most_owed
+from flwr_kldselect.selection.selectors.seats import list_length, seat
 from flwr_kldselect.selection.waiting_line import WaitingLine, largest
 
 # A sample is due until it has been drawn this much more often than its class's average.
 _LEAD = 0.5
 # What a client offers, and how urgent it is, when nothing of it is due.
 _LEAST_OFFER, _LEAST_URGENCY = 0.02, 0.05
-# Each class starts with this share of its part of the round, so that no gain is infinite.
-_HEAD_START = 0.2
 # A client that has waited so many rotations may claim one seat in ten, however small it is.
 _OVERDUE_ROTATIONS, _SEATS_PER_CLAIM = 4, 10
-# In a large federation, only a short list is scored.
-_LEAST_LIST, _LIST_CELLS = 256, 2**17
 _SCARCE_SHARE, _SCARCE_CLASSES, _HOLDERS = 0.25, 16, 4
 # Limits under this share of the largest offer count as this share.
 _LEAST_LIMIT = 1e-3
@@ -32,10 +30,10 @@ _MOST_FITS, _FIT_CELLS = 30, 2**19
 
 @dataclass(frozen=True)
 class Stratified:
-    """Draws the samples of a class about equally often, whoever holds them."""
+    """Makes the samples of a class count about equally, whoever holds them."""
 
     def choose(self, request: SelectionRequest) -> Cohort:
-        return sparing(_choose, request)
+        return _choose(request) if request.claims else sparing(_choose, request)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +56,13 @@ class SecondHolders:
 
 
 def _choose(request: SelectionRequest, first: Ints | None = None) -> Cohort:
+    overdue = _overdue(request) if first is None else first
+    if request.claims:
+        return most_owed(request, request.claims.table, overdue)
     picked = np.flatnonzero(request.state.picks)
     levels = column_sums(request.state.asked[picked])
     weights = _weights(request)
     levels = levels / np.maximum(column_sums(request.holdings, weights), 1e-9) + _LEAD
-    overdue = _overdue(request) if first is None else first
     rows = _short_list(request, overdue, weights)
 
     held = request.holdings[rows].astype(np.float32)
@@ -71,7 +71,7 @@ def _choose(request: SelectionRequest, first: Ints | None = None) -> Cohort:
     urgencies = due.sum(axis=1) / owed.sum(axis=1) + _LEAST_URGENCY
     offers = due + _LEAST_OFFER * held
     offers *= np.minimum(1, request.sizes[rows] / offers.sum(axis=1))[:, None]
-    places = _seat(request, offers, urgencies, len(overdue))
+    places = seat(request, offers, urgencies, len(overdue))
 
     clients = rows[places]
     quotas = _fit(request, clients, offers[places].astype(np.float64))
@@ -102,7 +102,7 @@ def _overdue(request: SelectionRequest) -> Ints:
 def _short_list(request: SelectionRequest, overdue: Ints, weights: Floats | None) -> Ints:
     """Return the overdue clients, and then in random order the others that are worth scoring."""
     rows, state = request.candidates, request.state
-    length = max(min(_LEAST_LIST, _LIST_CELLS // request.width), 2 * request.max_clients)
+    length = list_length(request)
     if len(rows) > length:
         # A client's claim to be listed falls with the share of its data that has been drawn.
         picked = np.flatnonzero(state.picks)
@@ -124,25 +124,11 @@ def _short_list(request: SelectionRequest, overdue: Ints, weights: Floats | None
     return np.concatenate([overdue, request.rng.permutation(rows[~np.isin(rows, overdue)])])
 
 
-def _seat(request: SelectionRequest, offers: Floats, urgencies: Floats, fixed: int) -> list[int]:
-    """Add, one at a time, whoever's urgency times its gain in the pool's log size is highest."""
-    target = request.target.astype(np.float32)
-    start = _HEAD_START * request.max_clients * offers.sum(axis=1).mean() * target + 1e-9
-    # Each class's gain in an empty pool. A fuller pool discounts it, at one product a seat.
-    gains = np.log1p(offers / start) * (urgencies[:, None] * target)
-    places = list(range(fixed))
-    pooled, is_seated = offers[:fixed].sum(axis=0), np.arange(len(offers)) < fixed
-    while len(places) < request.max_clients:
-        places.append(int(np.where(is_seated, -1, gains @ (start / (start + pooled))).argmax()))
-        is_seated[places[-1]] = True
-        pooled += offers[places[-1]]
-    return places
-
-
 def _fit(request: SelectionRequest, clients: Ints, quotas: Floats) -> Ints:
     """Scale the classes to the target and the members to their limits, by turns."""
     held, limits = request.holdings[clients].astype(np.int64), request.sizes[clients]
-    wanted = request.target * limits.sum()
+    # The classes that the cohort holds share the whole round, however many others there are.
+    wanted = request.target * limits.sum() / (request.target @ held.any(axis=0))
     if request.is_own_mix:
         # A class makes up for the rounds that lacked it. Older arrears are paid off slowly.
         rounds = request.state.round + 1 - request.state.last_pooled.astype(np.int64)

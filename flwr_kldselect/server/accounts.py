@@ -1,0 +1,71 @@
+"""What each node is owed and has been paid, in a run whose members count by their data."""
+
+import numpy as np
+
+from flwr_kldselect.protocol import Standing
+from flwr_kldselect.selection.candidates import RoundInputs, round_target
+from flwr_kldselect.selection.counts import Floats, Ints, column_sums
+from flwr_kldselect.selection.weights import Claims, claims_of, data_shares, weighted_cells
+from flwr_kldselect.server.options import ServerOptions
+from flwr_kldselect.server.state import State
+
+# A node that has not been heard for long is owed at most so many of its usual turns, since one
+# gradient must not stand for a long stretch of the run.
+_MOST_TURNS = 5
+
+
+class Accounts:
+    """Keeps ``State.owed`` and ``State.paid``. ``selection/weights.py`` has the idea."""
+
+    def __init__(self, options: ServerOptions, state: State) -> None:
+        self._options = options
+        self._state = state
+
+    def claims(self, inputs: RoundInputs) -> Claims | None:
+        """Return the claims for the next round, or None if nobody has anything to give."""
+        shares = self._shares(inputs)
+        return claims_of(self._owed_with(shares), shares) if shares.any() else None
+
+    def standings(self, weights: Floats, shares: Floats, quotas: Ints) -> list[Standing]:
+        """Return what ``OneStep`` is told of the gradients on these quotas."""
+        payments = weighted_cells(weights, quotas)
+        even_weights = (payments / payments.sum(axis=0).clip(1e-300)).sum(axis=1)
+        even_weights *= weights.sum() / even_weights.sum()
+        held = float(self._state.histograms.sum())
+        return [Standing(*own, held) for own in zip(weights, even_weights, shares, strict=True)]
+
+    def book(self, inputs: RoundInputs, rows: Ints, weights: Floats, drawn: Ints) -> None:
+        """Enter a round in which these rows drew these samples, and counted so much."""
+        state = self._state
+        payments = weighted_cells(weights, drawn)
+        owed = self._owed_with(self._shares(inputs))
+        owed[rows] -= payments
+        state.paid = self._paid_so_far() + payments.sum(axis=0)
+        state.owed = owed
+
+    def _shares(self, inputs: RoundInputs) -> Floats:
+        """Return the shares of the connected nodes, but for those that may give nothing."""
+        limits = np.inf if inputs.limits is None else inputs.limits
+        is_willing = np.reshape(limits, (-1, 1)) >= self._options.min_quota
+        held = inputs.available() * is_willing
+        target = round_target(RoundInputs(held), self._options)
+        return np.zeros(held.shape) if target is None else data_shares(held, target)
+
+    def _owed_with(self, shares: Floats) -> Floats:
+        """Return what is owed once a round with these shares has begun."""
+        options, earlier = self._options, self._state.owed
+        owed = shares.copy() if earlier is None else shares + earlier * (shares > 0)
+        own_shares = shares.sum(axis=1)
+        seats = min(options.seats, max(1, int(np.count_nonzero(own_shares))))
+        usual_turns = np.maximum(own_shares, 1 / seats) / (options.max_participation or 1)
+        excess = (owed.sum(axis=1) - _MOST_TURNS * usual_turns).clip(0)
+        owed -= shares * (excess / own_shares.clip(1e-300))[:, None]
+        return owed
+
+    def _paid_so_far(self) -> Floats:
+        state = self._state
+        if state.paid is not None:
+            return state.paid
+        # The rounds in an earlier release's checkpoint were weighted by their quotas.
+        trained = column_sums(state.selection.asked)
+        return np.asarray(trained * (state.tally["trained"] / max(1.0, trained.sum())))
