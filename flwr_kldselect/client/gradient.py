@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from numpy.typing import ArrayLike, NDArray
 
 from flwr_kldselect import protocol
@@ -19,6 +19,8 @@ def gradient_reply(
     gradients: Sequence[ArrayLike | None] | Mapping[str, ArrayLike | None],
     loss: float,
     num_examples: int,
+    *,
+    num_targets: int | None = None,
 ) -> Message:
     """Return the reply to ``OneStep`` for a gradient that you have computed.
 
@@ -34,10 +36,17 @@ def gradient_reply(
         That mean loss.
     num_examples : int
         The number of those samples.
+    num_targets : int, optional
+        The number of labelled tokens or pixels, if the loss is the mean over those. Give it on
+        every node or on none. If it is 0, zeros are sent, whatever the gradients and the loss are.
     """
     if current_turn.get():
         raise MisuseError(NEEDS_THE_TWO_CALLS)
-    return reply_with(message, gradients, num_examples, {protocol.LOSS: float(loss)}, {})
+    if num_targets is not None:
+        num_targets = check_whole("num_targets", num_targets, 0)
+    # A mean over nothing is NaN in most frameworks.
+    metrics = {protocol.LOSS: 0.0 if num_targets == 0 else float(loss)}
+    return reply_with(message, gradients, num_examples, metrics, {}, num_targets=num_targets)
 
 
 def reply_with(
@@ -46,6 +55,9 @@ def reply_with(
     num_examples: int,
     metrics: Mapping[str, float],
     others: Mapping[str, Mapping[str, NDArray[Any]]],
+    *,
+    num_targets: int | None = None,
+    noise_form: str | None = None,
 ) -> Message:
     weight_key, model = _weight_key(message), model_in(message)
     if not isinstance(gradients, Mapping):
@@ -65,6 +77,8 @@ def reply_with(
                     f"array {brief(name)} is {values.shape} among the gradients, and {found} in "
                     "the model that was sent"
                 )
+            if num_targets == 0:
+                values = np.zeros_like(values)
             record[name] = Array(values.astype(np.result_type(values, np.float32), copy=False))
     if not record:
         raise MisuseError("there is no gradient, so nothing would be trained")
@@ -73,7 +87,22 @@ def reply_with(
     for name, arrays in others.items():
         if arrays:
             content[name] = ArrayRecord({key: Array(array) for key, array in arrays.items()})
+    how_taken = ConfigRecord()
+    if num_targets is not None and num_targets != num_examples:
+        how_taken[protocol.TARGETS] = num_targets
+    if noise_form is not None:
+        how_taken[protocol.REFERENCE] = noise_form
+    if how_taken:
+        content[protocol.PASS_RECORD] = how_taken
     return Message(content, reply_to=message)
+
+
+def reference_form(message: Message) -> object:
+    """Return the form of the noise reference that the run began with, or None before it has one."""
+    for config in configs_in(message):
+        if protocol.REFERENCE in config:
+            return config[protocol.REFERENCE]
+    return None
 
 
 def sent_model(message: Message) -> ArrayRecord:

@@ -1,6 +1,7 @@
 """A whole train handler: the gradient of any model on the round's quota."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,19 +12,22 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from flwr_kldselect import protocol
-from flwr_kldselect.checks import brief
 from flwr_kldselect.client.classes import Classes
-from flwr_kldselect.client.gradient import reply_with, sent_model
+from flwr_kldselect.client.gradient import reference_form, reply_with, sent_model
 from flwr_kldselect.client.labels import Labels
 from flwr_kldselect.client.sampler import QuotaSampler
 from flwr_kldselect.client.turn import current_turn
-from flwr_kldselect.npy import views
 from flwr_kldselect.protocol import MisuseError
 from flwr_kldselect.selection.counts import Ints, widen
-from flwr_kldselect.torch.batches import Loss, cross_entropy, on_device, own_loss
-from flwr_kldselect.torch.loader import look_at_labels, over_quota
-from flwr_kldselect.torch.private import LossOf, private_backward
+from flwr_kldselect.torch.arrays import SentArrays, widened
+from flwr_kldselect.torch.batches import on_device
+from flwr_kldselect.torch.default_loss import cross_entropy
+from flwr_kldselect.torch.loader import look_at_labels, over_whole_quota
+from flwr_kldselect.torch.means import Loss, LossOf, own_loss
+from flwr_kldselect.torch.private import private_backward
 from flwr_kldselect.torch.reference import Reference
+from flwr_kldselect.torch.survey import InputSurvey
+from flwr_kldselect.torch.wrappers import unwrapped, wrappers_bypassed
 
 
 def one_step(
@@ -52,61 +56,113 @@ def one_step(
     loader, labels, classes
         As for ``with_quota``.
     loss : callable, optional
-        Takes the model and a batch, and returns the mean loss over the batch. The default is
-        cross-entropy, on pairs of inputs and targets, or on dicts with ``label`` or ``labels``.
+        Takes the model and a batch, and returns the mean loss over the batch. If it masks targets
+        in its own way, it returns that mean and the number of targets that are left. The default
+        is cross-entropy, on pairs of inputs and targets, or on dicts with ``label`` or ``labels``.
     reference : tensor, tuple or dict, optional
         A few dozen public inputs, the same on all nodes, as the model is called with them.
-        The default is noise.
+        The default is noise, which suits only tensors on an ordinary scale.
     """
-    sent = {name: torch.tensor(array) for name, array in views(sent_model(message)).items()}
-    _load(model, sent)
+    sent = SentArrays(model, sent_model(message))
     turn = current_turn.get()
     loss_of: LossOf = cross_entropy if loss is None else partial(own_loss, loss)
     # A private node makes its own draw, from all its samples.
     quota = QuotaSampler({} if turn else message, labels, classes=classes)
+    survey = InputSurvey()
 
-    state, parameters = _tensors(model), [p for p in model.parameters() if p.requires_grad]
-    with Reference(model, reference) as normaliser, torch.enable_grad():
-        _check_sent(state, sent, [*parameters, *normaliser.blanks])
+    def take_pass() -> _Pass:
+        sent.load()
+        parameters = [p for p in model.parameters() if p.requires_grad]
+        normaliser = Reference(unwrapped(model), reference, survey)
+        sent.check_covers([*parameters, *normaliser.blanks])
         gradient = _Sum(parameters)
-        if turn:
-            if normaliser.blanks and reference is None:
-                cause = "noise would take its form from private samples"
-                raise MisuseError(f"{protocol.NEEDS_REFERENCE}, since {cause}")
-            noise = private_backward(turn, message, model, loss_of, loader, quota)
-            count, factor, metrics = turn.size, 1 / turn.size, {protocol.NOISE: noise / turn.size}
-        else:
-            factor, mean, is_as_labelled = _in_batches(gradient, model, loss_of, loader, quota)
-            count, metrics = len(quota), {protocol.LOSS: mean}
-            if not is_as_labelled:
-                look_at_labels(loader, message, quota)
-        gradient.collect()
-        normaliser.backward()
-        gradient.collect()
+        if turn and normaliser.blanks and reference is None:
+            cause = "noise would take its form from private samples"
+            raise MisuseError(f"{protocol.NEEDS_REFERENCE}, since {cause}")
+        with wrappers_bypassed(model), normaliser, torch.enable_grad():
+            if turn:
+                noise = private_backward(turn, message, model, loss_of, loader, quota)
+                tally = _Tally(1 / turn.size, {protocol.NOISE: noise / turn.size})
+            else:
+                tally = _in_batches(gradient, model, loss_of, loader, quota)
+            gradient.collect()
+            normaliser.backward()
+            gradient.collect()
+        return _Pass(gradient.scaled(tally.factor), normaliser.statistics, tally)
 
-    statistics = _by_name(normaliser.statistics, state, sent)
-    rest = {} if turn else {name: a for name, a in sent.items() if name not in statistics}
-    others = {protocol.STATISTICS: statistics, protocol.BUFFERS: _changed_buffers(model, rest)}
-    gradients = _by_name(gradient.scaled(factor), state, sent)
-    return reply_with(message, gradients, count, metrics, others)
+    taken = take_pass()
+    # The noise was chosen at the first batch, but must not depend on which samples came first.
+    if survey.has_outgrown_noise():
+        survey.start_again()
+        taken = take_pass()
+    survey.check(reference_form(message))
+    if taken.tally.has_unchecked_labels:
+        look_at_labels(loader, message, quota)
+
+    statistics = sent.by_name(taken.statistics)
+    buffers = {} if turn else sent.changed_buffers(but=statistics)
+    return reply_with(
+        message,
+        sent.by_name(taken.gradients),
+        turn.size if turn else len(quota),
+        taken.tally.metrics,
+        {protocol.STATISTICS: statistics, protocol.BUFFERS: buffers},
+        num_targets=taken.tally.num_targets,
+        noise_form=survey.form,
+    )
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """What the samples have given, beside the sum of their gradients."""
+
+    # From that sum to the mean.
+    factor: float
+    metrics: Mapping[str, float]
+    num_targets: int | None = None
+    has_unchecked_labels: bool = False
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One pass over the quota. The tensors are by the ``id`` of the model's own."""
+
+    gradients: Mapping[int, Tensor]
+    statistics: Mapping[int, Tensor]
+    tally: _Tally
 
 
 def _in_batches(
     gradient: "_Sum", model: nn.Module, loss: LossOf, loader: DataLoader[Any], quota: QuotaSampler
-) -> tuple[float, float, bool]:
-    """Add up the batches. Return the factor to the mean, the loss, and whether the labels fit."""
+) -> _Tally:
+    """Add up the batches' gradients, each weighted by the number of its targets."""
     quota.local_steps = None  # the batches are slices of one step, and as large as the loader's
-    batches, losses, seen = over_quota(loader, quota), [], []
+    batches = over_whole_quota(loader, quota)
     sizes = list(map(len, batches.batch_sampler or ()))
+    means: list[Tensor] = []
+    counts: list[int] = []
+    classes: list[Tensor | None] = []
+    full_batch = 0.0
     for size, batch in zip(sizes, batches, strict=True):
-        mean, targets = loss(model, on_device(batch, model), True)
-        # Near 1, since a small factor would make float16 underflow.
-        (mean * (size / max(sizes))).backward()  # type: ignore[no-untyped-call]
+        found = loss(model, on_device(batch, model), size, True)
+        classes.append(found.classes)
+        if not found.count:
+            continue
+        # The weights stay near 1, since a small factor would make float16 underflow.
+        full_batch = full_batch or max(sizes) * max(1, found.count / size)
+        (found.mean * (found.count / full_batch)).backward()  # type: ignore[no-untyped-call]
         gradient.collect()
-        losses.append(mean.detach())
-        seen.append(targets)
-    mean_loss = float(np.average([value.item() for value in losses], weights=sizes))
-    return max(sizes) / sum(sizes), mean_loss, _are_as_labelled(seen, quota.class_counts)
+        means.append(found.mean.detach())
+        counts.append(found.count)
+
+    has_unchecked_labels = not _are_as_labelled(classes, quota.class_counts)
+    if not counts:
+        return _Tally(0.0, {protocol.LOSS: 0.0}, 0, has_unchecked_labels)
+    mean = float(np.average([value.item() for value in means], weights=counts))
+    # The loader doubles a quota of one sample.
+    num_targets = round(sum(counts) * len(quota) / sum(sizes)) or 1
+    factor = full_batch / sum(counts)
+    return _Tally(factor, {protocol.LOSS: mean}, num_targets, has_unchecked_labels)
 
 
 class _Sum:
@@ -124,76 +180,27 @@ class _Sum:
                 if id(parameter) in self._totals:
                     self._totals[id(parameter)].add_(part)
                 else:
-                    self._totals[id(parameter)] = _widened(part.to_dense())
+                    self._totals[id(parameter)] = widened(part.to_dense())
 
     def scaled(self, factor: float) -> dict[int, Tensor]:
         """Return the totals by their parameter's ``id``, and zeros for one that went unused."""
-        if not self._totals:
+        if factor and not self._totals:
             raise MisuseError("the loss depends on no parameter that requires a gradient")
         unused = {id(p): torch.zeros_like(p) for p in self._parameters if id(p) not in self._totals}
         return unused | {key: total.mul_(factor) for key, total in self._totals.items()}
 
 
-def _load(model: nn.Module, sent: Mapping[str, Tensor]) -> None:
-    try:
-        unknown = model.load_state_dict(sent, strict=False).unexpected_keys
-    except RuntimeError as error:
-        raise MisuseError(f"the node's model is not the server's: {error}") from None
-    if unknown:
-        raise MisuseError(f"the node's model lacks the server's arrays {brief(unknown, 200)}")
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict(keep_vars=True)
-    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
-
-
-def _check_sent(state: Mapping[str, Tensor], sent: Mapping[str, Tensor], own: list[Tensor]) -> None:
-    """Refuse to train what each node would start anew. A tied array needs only one of its names."""
-    if lacking := set(map(id, own)) - {id(state.get(name)) for name in sent}:
-        names = [name for name, tensor in state.items() if id(tensor) in lacking]
-        raise MisuseError(
-            f"the server has not sent {brief(names, 200)}, which training changes. Start it with "
-            "these arrays too, or set requires_grad=False on the nodes"
-        )
-
-
 def _are_as_labelled(seen: list[Tensor | None], wanted: Ints) -> bool:
     """Tell whether the targets are the quota's classes. Refuse those that are other classes."""
-    targets = [t for t in seen if t is not None and t.ndim == 1]
+    targets = [t for t in seen if t is not None]
     if sum(map(len, targets)) != wanted.sum():
         return False
-    found = np.bincount(torch.cat(targets).cpu().numpy().clip(0), minlength=len(wanted))
-    if (found != widen(wanted, len(found))).any():
+    classes = torch.cat(targets).cpu().numpy()
+    found = np.bincount(classes[classes >= 0], minlength=len(wanted))
+    # A class may fall short, since ignored targets name none.
+    if (found > widen(wanted, len(found))).any():
         raise MisuseError(
             "the batches' targets are not the classes that the labels name. Read both after the "
             "same split or shuffle, and give that a seed. If they are meant to differ, pass loss="
         )
     return True
-
-
-def _by_name(
-    values: Mapping[int, Tensor], state: Mapping[str, Tensor], sent: Mapping[str, Tensor]
-) -> dict[str, Any]:
-    """Return values under each name that the server has for the tensor with their ``id``."""
-    return {n: _as_array(values[id(state[n])]) for n in sent if id(state.get(n)) in values}
-
-
-def _changed_buffers(model: nn.Module, sent: Mapping[str, Tensor]) -> dict[str, Any]:
-    buffers = model.named_buffers(remove_duplicate=False)
-    changed = {n: b for n, b in buffers if n in sent and not torch.equal(b, sent[n].to(b))}
-    if any(name.endswith("num_batches_tracked") for name in changed):
-        raise MisuseError(
-            "BatchNorm has normalised by the node's own skewed batch. Do not call train() in the "
-            "loss or in forward: one_step sets the mode"
-        )
-    return {name: _as_array(buffer) for name, buffer in changed.items()}
-
-
-def _widened(values: Tensor) -> Tensor:
-    is_float = values.is_floating_point()
-    return values.to(torch.promote_types(values.dtype, torch.float32)) if is_float else values
-
-
-def _as_array(values: Tensor) -> Any:
-    return _widened(values).numpy(force=True)

@@ -73,6 +73,15 @@ def over_quota(loader: _Loader, quota: QuotaSampler) -> _Loader:
         return _with_batches(loader, _batches(loader, loader.batch_sampler, quota))
 
 
+def over_whole_quota(loader: DataLoader[Any], quota: QuotaSampler) -> DataLoader[Any]:
+    """Return a copy that yields all of the quota, even if the loader shares among processes."""
+    share = over_quota(loader, quota)
+    batches = vars(share).get("base_dataloader", share).batch_sampler
+    if not isinstance(batches.sampler, Share):
+        return share
+    return _with_batches(vars(loader).get("base_dataloader", loader), Batches(batches.positions))
+
+
 def one_by_one(loader: DataLoader[Any], quota: QuotaSampler, *, twice: bool) -> Iterator[Any]:
     """Yield each sample as a batch of its own, so that not even its padding depends on another."""
     if len(quota):

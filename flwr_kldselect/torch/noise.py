@@ -14,19 +14,40 @@ from flwr_kldselect.selection.counts import Floats
 # So many samples, or of large ones as many as have so many values.
 _SAMPLES, _FEWEST, _VALUES = 32, 8, 2**19
 _DISCS, _SMALLEST_DISC, _COLOUR, _SMOOTH = 40, 0.06, 0.4, 0.4
+# Of noise for inputs that are never negative, as shares of their top.
+_CENTRE, _DEVIATION = 0.45, 0.25
 
 
-def noise_like(inputs: Tensor) -> Tensor:
-    """Return a batch of noise. It depends on the samples' shape and rough range, and no more."""
-    if not inputs.ndim:
-        return inputs
-    if not (inputs.is_floating_point() or inputs.dtype == torch.uint8):
-        return inputs.new_ones((_SAMPLES, *inputs.shape[1:]))  # a mask, or tokens
+def has_scale(inputs: Tensor) -> bool:
+    """Tell whether a tensor holds measurements, and not tokens or a mask."""
+    return inputs.is_floating_point() or inputs.dtype == torch.uint8
+
+
+def top_of(least: float, most: float) -> int | None:
+    """Return the rough top of inputs such as pixels up to 1 or 255, or None if standardised."""
+    if not (least >= 0 and 0 < most < math.inf):
+        return None
+    # The nearest power, since nodes whose largest values lie around 1 must agree on it.
+    return int(16 ** max(0, round(math.log(most, 16))))
+
+
+def centre_and_deviation(top: int | None) -> tuple[float, float]:
+    return (0.0, 1.0) if top is None else (_CENTRE * top, _DEVIATION * top)
+
+
+def form_of(inputs: Tensor, top: int | None) -> str:
+    """Name all that ``noise_like`` takes from the inputs, but for their precision."""
+    scale = "standardised" if top is None else f"0 to {top}"
+    return f"{scale if has_scale(inputs) else 'tokens'} {list(inputs.shape[1:])}"
+
+
+def noise_like(inputs: Tensor, top: int | None) -> Tensor:
+    """Return a batch of noise, whose samples have the shape of these."""
+    if not has_scale(inputs):
+        return inputs.new_ones((_SAMPLES, *inputs.shape[1:]))
     noise = torch.tensor(_noise(tuple(inputs.shape[1:])), device=inputs.device)
-    least, most = (float(end) for end in torch.aminmax(inputs))
-    if least >= 0 and most > 0:  # not standardised, such as pixels up to 1 or 255
-        # The nearest power, since nodes whose largest values lie around 1 must agree on it.
-        noise = (0.45 + 0.25 * noise).clamp(0, 0.999) * 16 ** max(0, round(math.log(most, 16)))
+    if top is not None:
+        noise = (_CENTRE + _DEVIATION * noise).clamp(0, 0.999) * float(top)
     # Convolutions are fastest in the order of axes that the user has chosen.
     is_last = inputs.ndim == 4 and inputs.is_contiguous(memory_format=torch.channels_last)
     order = torch.channels_last if is_last else torch.contiguous_format

@@ -1,6 +1,6 @@
 """A noisy sum of the samples' own gradients, each of norm 1 at most."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,8 +13,10 @@ from torch.utils.data import DataLoader, default_collate
 from flwr_kldselect.client.sampler import QuotaSampler
 from flwr_kldselect.client.turn import Turn, secret_uniform
 from flwr_kldselect.protocol import MisuseError
-from flwr_kldselect.torch.batches import cross_entropy, on_device
+from flwr_kldselect.torch.batches import on_device
+from flwr_kldselect.torch.default_loss import cross_entropy
 from flwr_kldselect.torch.loader import look_at_labels, one_by_one, over_quota
+from flwr_kldselect.torch.means import LossOf
 
 # Each gradient is divided by its norm plus this, so there is no bound to tune: Bu et al., 2023.
 _SOFTNESS = 0.01
@@ -22,8 +24,6 @@ _SOFTNESS = 0.01
 _AT_ONCE = 2**24
 
 Tensors = dict[str, Tensor]
-# From the model, a batch, and whether its values may be looked at, to the mean loss and more.
-LossOf = Callable[[nn.Module, Any, bool], tuple[Tensor, Any]]
 
 
 def private_backward(
@@ -71,7 +71,8 @@ class _Objective(nn.Module):
         self.model, self._loss = model, loss
 
     def forward(self, batch: Any, is_alone: bool) -> Tensor:
-        return self._loss(self.model, batch, is_alone)[0].sum()
+        # Each sample's gradient is scaled to one length, so no count of targets is needed.
+        return self._loss(self.model, batch, None, is_alone).mean.sum()
 
 
 def _gradients(
