@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from flwr_kldselect.checks import brief
 from flwr_kldselect.npy import views
 from flwr_kldselect.protocol import MisuseError
-from flwr_kldselect.torch.wrappers import plain_name
+from flwr_kldselect.torch.wrappers import has_wrapper, plain_name
 
 
 class SentArrays:
@@ -24,24 +24,22 @@ class SentArrays:
         self._tensors: dict[str, Tensor] = {}
 
     def load(self) -> None:
-        self._find_tensors()
-        if not self._values.keys() <= self._tensors.keys():
-            for own_name in self._tensors:
-                name = plain_name(self._model, own_name)
-                if name in self._values and name not in self._tensors:
-                    self._own_names[name] = own_name
+        if has_wrapper(self._model):
+            self._match_plain_names()
         state = {self._own_names[name]: value for name, value in self._values.items()}
         try:
             unknown = self._model.load_state_dict(state, strict=False).unexpected_keys
         except RuntimeError as error:
             raise MisuseError(f"the node's model is not the server's: {error}") from None
+        # Only now, since loading may replace tensors.
+        own = self._model.state_dict(keep_vars=True)
+        self._tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
         if unknown:
             raise MisuseError(
                 f"the node's model lacks the server's arrays {brief(unknown, 200)}, and has "
                 f"{brief(list(self._tensors), 200)}. Start the server from the same model, without "
                 "any wrapper"
             )
-        self._find_tensors()  # loading may have replaced some
 
     def check_covers(self, trained: list[Tensor]) -> None:
         """Refuse to train what each node would start anew. A tied array needs only one name."""
@@ -79,9 +77,12 @@ class SentArrays:
             changed[name] = _as_array(buffer)
         return changed
 
-    def _find_tensors(self) -> None:
-        state = self._model.state_dict(keep_vars=True)
-        self._tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    def _match_plain_names(self) -> None:
+        own_names = self._model.state_dict().keys()
+        for own_name in own_names:
+            name = plain_name(self._model, own_name)
+            if name in self._values and name not in own_names:
+                self._own_names[name] = own_name
 
 
 def widened(values: Tensor) -> Tensor:

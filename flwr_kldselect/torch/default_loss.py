@@ -12,11 +12,8 @@ from flwr_kldselect.checks import brief
 from flwr_kldselect.protocol import MisuseError
 from flwr_kldselect.torch.arrays import widened
 from flwr_kldselect.torch.batches import PASS_A_LOSS, in_precision, inputs_and_targets
-from flwr_kldselect.torch.means import BatchLoss, own_loss
+from flwr_kldselect.torch.means import IGNORED, BatchLoss, own_loss
 from flwr_kldselect.torch.wrappers import unwrapped
-
-# PyTorch's own mark for a target that does not count.
-_IGNORED = -100
 
 
 def cross_entropy(model: nn.Module, batch: Any, size: int | None, may_look: bool) -> BatchLoss:
@@ -94,13 +91,13 @@ def _on_classes(logits: Tensor, targets: Tensor, axis: int, may_look: bool) -> B
     targets = targets.reshape(len(logits), *logits.shape[2:]).long()
     count = 0
     if may_look:
-        is_labelled = targets != _IGNORED
+        is_labelled = targets != IGNORED
         count = int(is_labelled.sum())
         # PyTorch would quote the label.
         if (is_labelled & ((targets < 0) | (targets >= classes))).any():
             raise ValueError(
                 f"a target is beyond the model's {classes} outputs. If it is to be ignored, make "
-                f"it {_IGNORED}, or pass a loss= with that ignore_index"
+                f"it {IGNORED}, or pass a loss= with that ignore_index"
             )
     mean = nn.functional.cross_entropy(widened(logits), targets)
     return BatchLoss(mean, count, targets if is_one_a_sample else None)

@@ -79,7 +79,8 @@ def over_whole_quota(loader: DataLoader[Any], quota: QuotaSampler) -> DataLoader
     batches = vars(share).get("base_dataloader", share).batch_sampler
     if not isinstance(batches.sampler, Share):
         return share
-    return _with_batches(vars(loader).get("base_dataloader", loader), Batches(batches.positions))
+    plain: DataLoader[Any] = vars(loader).get("base_dataloader", loader)
+    return _with_batches(plain, Batches(batches.positions))
 
 
 def one_by_one(loader: DataLoader[Any], quota: QuotaSampler, *, twice: bool) -> Iterator[Any]:

@@ -18,6 +18,14 @@ from flwr_kldselect.protocol import MisuseError
 
 Loss = Callable[[Any, Any], Tensor | tuple[Tensor, int | Tensor]]
 
+# PyTorch's own mark for a target that does not count.
+IGNORED = -100
+# The losses that can ignore targets, and the place of the targets among their arguments.
+_TARGETS_PLACE: dict[Any, int] = {functional.cross_entropy: 1, functional.nll_loss: 1}
+if hasattr(functional, "linear_cross_entropy"):  # older releases lack it
+    _TARGETS_PLACE[functional.linear_cross_entropy] = 2
+# How far two ways of adding up many losses in float32 may be apart, with room to spare.
+_ROUNDING_OF_A_SUM = 1e-4
 _STATE_THE_COUNT = (
     "the loss ignores some targets, and is no plain mean over the others, so its batches cannot be "
     "weighted. Let loss= return (mean, count), where count is the number of targets or samples "
@@ -80,9 +88,9 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         self.terms: list[_Term] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (functional.cross_entropy, functional.nll_loss):
+        if func not in _TARGETS_PLACE:
             return func(*args, **kwargs or {})
-        targets = args[1]
+        targets = args[_TARGETS_PLACE[func]]
         reduction = kwargs["reduction"]
         are_shares = targets.is_floating_point()
         if kwargs["weight"] is not None and reduction == "mean" and not are_shares:
@@ -96,7 +104,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             first_class = targets[:, 0] if targets.ndim > 1 else targets[0]
             is_labelled = torch.ones_like(first_class, dtype=torch.bool)
         else:
-            is_labelled = targets != kwargs["ignore_index"]
+            ignored = kwargs["ignore_index"]
+            is_labelled = targets != (IGNORED if ignored is None else ignored)
         labelled = int(is_labelled.sum())
         if reduction == "mean" and not labelled:
             kwargs = {**kwargs, "reduction": "sum"}  # 0, where NaN would hide any other term
@@ -170,7 +179,7 @@ def _has_other_terms(mean: Tensor, slopes: dict[_Term, Tensor]) -> bool:
     tolerance = max(_tolerance(slope) for slope in slopes.values())
     if math.isnan(explained):  # a sum over no target, divided by their count
         return False
-    return not math.isclose(mean.item(), explained, rel_tol=10 * tolerance)
+    return not math.isclose(mean.item(), explained, rel_tol=max(tolerance, _ROUNDING_OF_A_SUM))
 
 
 def _tolerance(values: Tensor) -> float:

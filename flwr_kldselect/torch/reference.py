@@ -82,7 +82,7 @@ class Reference(ExitStack):
         return self
 
     def backward(self) -> None:
-        """Pass on what the batches' gradients have left at the stand-ins."""
+        """Pass on what the batches' gradients have left at the stand-ins. No batch may follow."""
         waiting = [
             fitted
             for layer, stand_ins in self._stand_ins.items()
@@ -137,12 +137,15 @@ class Reference(ExitStack):
         with self._reference_passing(self._fit_once), torch.enable_grad():
             self._outputs = tensors_in(self._model(*arguments, **keywords))
         self._has_measured = True
+        self._train()
+        for layer, stand_ins in self._stand_ins.items():
+            batch_norm.set_affine(layer, stand_ins)
 
     @contextmanager
     def _reference_passing(self, affine_for: Callable[[Any, Tensor], Affine]) -> Iterator[None]:
         """Set the model up for the reference. Checkpoints run it again on the way back."""
         with ExitStack() as undo:
-            undo.callback(self._set_up_for_batches)
+            undo.callback(setattr, self, "_affine_for", None)
             self._affine_for = affine_for
             for layer, own in self._own.items():
                 batch_norm.set_affine(layer, own)
@@ -156,12 +159,6 @@ class Reference(ExitStack):
                 if self._inputs is None and isinstance(module, nn.Embedding | nn.EmbeddingBag):
                     undo.enter_context(module.register_forward_pre_hook(random_tokens))
             yield
-
-    def _set_up_for_batches(self) -> None:
-        self._affine_for = None
-        self._train()
-        for layer, stand_ins in self._stand_ins.items():
-            batch_norm.set_affine(layer, stand_ins)
 
     def _forward(self, layer: Any, forward: Any, *arguments: Any, **keywords: Any) -> Any:
         """Stand for a fresh layer's own ``forward``."""
@@ -217,7 +214,8 @@ class Reference(ExitStack):
         fitted = batch_norm.with_statistics(layer, mean, variance)
         for place, value in enumerate(fitted):
             if value.requires_grad:
-                value.register_hook(partial(_with_gathered, self._stand_ins, layer, place))
+                hook = partial(_with_gathered, self._stand_ins, layer, place)
+                value.register_hook(hook)  # type: ignore[no-untyped-call]
         return fitted
 
     def _check_reuse(self, layer: Any, inputs: Tensor) -> None:

@@ -17,6 +17,10 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
+def has_wrapper(model: nn.Module) -> bool:
+    return any(map(_inner_name, model.modules()))
+
+
 def plain_name(model: nn.Module, name: str) -> str:
     """Return the name that one of the model's arrays would have without any wrapper."""
     kept = []
