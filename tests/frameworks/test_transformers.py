@@ -2,10 +2,17 @@ import pytest
 import torch
 from datasets import Dataset
 from flwr.app import ArrayRecord
+from gradient_nodes import assert_is_the_gradient, pooled
 from peft import LoraConfig, get_peft_model
 from recipes import LABELS, config, descend, quota_rows, recipe, rows_of
-from torch.utils.data import DataLoader
-from transformers import BertConfig, BertForSequenceClassification
+from torch.utils.data import DataLoader, StackDataset
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    BertForTokenClassification,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 from flwr_kldselect import protocol
 from flwr_kldselect.torch import one_step
@@ -52,3 +59,36 @@ def test_only_lora_adapters_and_the_head_are_uploaded_and_trained(sends_the_back
     assert uploaded == trainable == {name for name in sent if not sent[name].equal(trained[name])}
     model.load_state_dict(trained, strict=False)
     assert model.eval()(tokens).logits.argmax(dim=1).tolist() == LABELS.tolist()
+
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+
+
+def tagger():
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return BertForTokenClassification(
+        BertConfig(num_labels=6, num_attention_heads=1, **SIZES, **dropout)
+    )
+
+
+def causal():
+    return LlamaForCausalLM(LlamaConfig(num_attention_heads=1, **SIZES))
+
+
+def causal_with_lora():
+    return get_peft_model(causal(), LoraConfig(task_type="CAUSAL_LM", r=2))
+
+
+@pytest.mark.parametrize("is_reentrant", [None, False, True])
+@pytest.mark.parametrize("build", [tagger, causal, causal_with_lora])
+def test_a_mean_over_tokens_is_the_models_own_on_all_samples(build, is_reentrant):
+    torch.manual_seed(0)
+    model, tokens = build(), torch.randint(1, 6, (90, 6))
+    mask = torch.arange(6) < torch.randint(1, 7, (90, 1))
+    labels = tokens.masked_fill(~mask, -100)
+    labels[:20] = -100
+    columns = {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
+    if is_reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    found = pooled(model, StackDataset(**columns))
+    assert_is_the_gradient(found, model, model(**columns).loss)

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from gradient_nodes import ROWS, mlp, pooled
 from small_runs import finish, outcome, plans
+from torch import nn
 
 from flwr_kldselect.report import records
 from flwr_kldselect.torch import LogitAdjustedLoss
@@ -55,3 +57,14 @@ def test_the_loss_follows_the_logits_to_the_gpu(dtype):
     expected = LogitAdjustedLoss({}, labels)(logits, labels).item()
     found = LogitAdjustedLoss({}, labels.cuda())(logits.to("cuda", dtype), labels.cuda())
     assert found.item() == pytest.approx(expected, rel=0.02)
+
+
+def test_a_recurrent_layer_before_batch_norm_has_the_processors_gradient():
+    class Reader(nn.GRU):
+        def forward(self, rows):
+            return super().forward(rows[..., None])[0][:, -1]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(Reader(1, 3, batch_first=True), mlp(nn.BatchNorm1d(8)))
+    wanted = pooled(model, ROWS)
+    torch.testing.assert_close(pooled(model.cuda(), ROWS), wanted, rtol=0.01, atol=0.005)
