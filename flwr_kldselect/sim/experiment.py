@@ -18,6 +18,13 @@ from flwr_kldselect.sim.settings import (
 )
 
 _PARTS = ("model", "loss", "transform", "selector", "aggregator")
+# The settings that tell which clients there are. Of several, the first decides.
+_IMPLIED_PARTITIONS = {
+    "count_table": "counts",
+    "site_sizes": "sizes",
+    "client_column": "natural",
+    "site_files": "natural",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +37,10 @@ class Experiment(ServerSettings, TrainingSettings, ClockSettings, FleetSettings,
     def from_settings(cls, settings: Mapping[str, object]) -> Self:
         """Return the experiment for these kebab-case keys, or refuse a bad one."""
         values = {key.replace("-", "_"): check_setting(key, v) for key, v in settings.items()}
-        if values.get("client_column") or values.get("site_files"):
-            # `splits.with_clients_counted` replaces the 0.
-            values = {"partition": "natural", "num_clients": 0, **values}
+        for name, partition in _IMPLIED_PARTITIONS.items():
+            if values.get(name):
+                # `splits.with_clients_counted` replaces the 0.
+                values = {"partition": partition, "num_clients": 0, **values}
         return cls(**values)
 
     @classmethod

@@ -1,6 +1,7 @@
 """An experiment's settings, in groups. docs/experiments.md describes each under its key."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
@@ -31,6 +32,8 @@ from flwr_kldselect.selection.selectors.power_of_choice import PowerOfChoice
 from flwr_kldselect.sim.own_parts import OwnPart, is_own
 
 _BUILT_IN_DATA = ("cifar10", "digits")
+_SITE_PARTITIONS = ("counts", "sizes")
+_PARTITIONS = ("iid", "dirichlet", "shards", "natural", *_SITE_PARTITIONS)
 _MODELS = ("cnn", "cnn4", "resnet", "resnet-wide", "resnet18", "mlp")
 _AGGREGATORS = ("one-step", "fedavg", "fedprox", "fedavgm", "fedadam", "muon", "shampoo")
 # Marks a setting that says where a run happens, and not what it computes.
@@ -59,6 +62,16 @@ def _names(key: str, value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
         raise ValueError(f'{key} must be a list such as ["id", "date"], got {brief(value)}')
     return tuple(value)
+
+
+def _sizes(key: str, value: object) -> tuple[float, ...]:
+    sizes = value
+    if isinstance(value, str):  # Flower's run config has no lists
+        with suppress(ValueError):
+            sizes = [float(size) for size in _names(key, value)]
+    if not isinstance(sizes, list):
+        raise ValueError(f"{key} must be a list such as [94, 5, 1], got {brief(value)}")
+    return tuple(check(f"each of {key}", size, Positive) for size in sizes)
 
 
 def _dataset(key: str, value: object) -> str:
@@ -97,10 +110,15 @@ class FleetSettings:
     """Which nodes there are, what each holds, and how they fail."""
 
     num_clients: Count = 100
-    partition: Annotated[str, _one_of("iid", "dirichlet", "shards", "natural")] = "dirichlet"
+    partition: Annotated[str, _one_of(*_PARTITIONS)] = "dirichlet"
     alpha: Positive = 0.1
     shards: Count = 2
     tail: Annotated[Positive, Field(le=1)] = 1.0
+    subset: Whole = 0
+    # The record holds the counts that were dealt, so the table's place may change.
+    count_table: Annotated[Text, LOCAL] = ""
+    site_sizes: Annotated[tuple[float, ...], rule(_sizes)] = ()
+    site_shift: Share = 0.0
     dropout: Share = 0.0
     outage_start: Count = 1
     outage_rounds: Whole = 0
@@ -110,6 +128,11 @@ class FleetSettings:
     def is_down(self, server_round: int) -> bool:
         """Tell whether a round falls in the outage, in which every node fails."""
         return 0 <= server_round - self.outage_start < self.outage_rounds
+
+    @property
+    def has_sites(self) -> bool:
+        """Tell whether the user describes each site, by its label counts or by its size."""
+        return self.partition in _SITE_PARTITIONS
 
     @property
     def slow_third(self) -> int:

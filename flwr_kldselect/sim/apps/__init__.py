@@ -21,7 +21,7 @@ __all__ = ["client_app", "server_app"]
 
 def _setup(context: Context) -> tuple[Experiment, Path]:
     experiment = Experiment.from_settings(context.run_config)
-    keys = ("data-dir", "code-dir", "fleet-table")
+    keys = ("data-dir", "code-dir", "fleet-table", "count-table")
     paths = [(key, getattr(experiment, key.replace("-", "_"))) for key in keys]
     for key, path in (*paths, *(("site-files", path) for path in experiment.site_files)):
         if path and not Path(path).expanduser().is_absolute():

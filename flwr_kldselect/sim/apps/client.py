@@ -20,6 +20,7 @@ from flwr_kldselect.sim.apps.models import build_model
 from flwr_kldselect.sim.apps.objective import build_loss, build_transform
 from flwr_kldselect.sim.apps.seeding import seeded
 from flwr_kldselect.sim.data.cache import load_data
+from flwr_kldselect.sim.data.site_view import load_site_view
 from flwr_kldselect.sim.data.splits import load_split
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.torch import LogitAdjustedLoss, one_step
@@ -73,7 +74,7 @@ def _train(message: Message, experiment: Experiment, partition: int, labels: Int
         return Message(Error(code=0, reason=DROPOUT), reply_to=message)
 
     rows, sampler = load_split(experiment)[partition], QuotaSampler(message, labels)
-    model, data = _model(experiment), load_data(experiment)
+    model, data = _model(experiment), load_site_view(experiment)
     device = next(model.parameters()).device
     # By client and round, so that dropout layers draw the same on any engine and after a resume.
     [seed] = np.random.SeedSequence([experiment.seed, server_round, partition, 4]).generate_state(1)

@@ -9,25 +9,30 @@ from flwr_kldselect.selection.counts import Floats, Ints
 _CALIBRATION_BINS = 15
 
 
-def score(logits: Floats, labels: Ints) -> Line:
-    """Return fractions, over the classes that the labels have. None where one is undefined."""
+def score(logits: Floats, labels: Ints, weights: Floats | None = None) -> Line:
+    """Return fractions, over the classes that the labels have. None where one is undefined.
+
+    ``weights`` say how much each sample counts, and are the same within a class.
+    """
     from sklearn.metrics import recall_score, roc_auc_score  # slow, and clients never need it
 
     classes, predicted = np.unique(labels), logits.argmax(axis=1)
     by_class = recall_score(labels, predicted, labels=classes, average=None)
     probabilities = torch.from_numpy(logits).double().softmax(dim=1).numpy()
+    is_right = predicted == labels
+    counted = np.ones(len(labels)) if weights is None else weights
     auc = error = None
     if np.isfinite(probabilities).all():
         # The mean gap between confidence and accuracy, in bins of equal width.
         sure = probabilities.max(axis=1)
-        gaps, _ = np.histogram(
-            sure, _CALIBRATION_BINS, (0, 1), weights=sure - (predicted == labels)
-        )
-        error = round(float(abs(gaps).sum() / len(sure)), 5)
+        gaps, _ = np.histogram(sure, _CALIBRATION_BINS, (0, 1), weights=counted * (sure - is_right))
+        error = round(float(abs(gaps).sum() / counted.sum()), 5)
         if len(classes) > 1:  # each class against the rest
-            auc = round(roc_auc_score(labels[:, None] == classes, probabilities[:, classes]), 5)
+            is_class = labels[:, None] == classes
+            area = roc_auc_score(is_class, probabilities[:, classes], sample_weight=weights)
+            auc = round(area, 5)
     return {
-        "accuracy": round(float(np.mean(predicted == labels)), 5),
+        "accuracy": round(float(np.average(is_right, weights=counted)), 5),
         "class-accuracy": by_class.round(4).tolist(),
         "balanced-accuracy": round(float(by_class.mean()), 5),
         "macro-auc": auc,

@@ -21,7 +21,7 @@ from flwr_kldselect.sim.apps.models import build_model
 from flwr_kldselect.sim.apps.seeding import seeded
 from flwr_kldselect.sim.apps.strategies import build_strategy, with_target
 from flwr_kldselect.sim.apps.training import evaluate
-from flwr_kldselect.sim.data.cache import load_data
+from flwr_kldselect.sim.data.site_view import load_site_view
 from flwr_kldselect.sim.data.splits import split_histograms
 from flwr_kldselect.sim.experiment import Experiment
 
@@ -35,7 +35,7 @@ def run_server(
     checkpoint: Path | None = None,
 ) -> Result:
     """Run the experiment, and pass each round's line of the record to ``on_line``."""
-    data, model = load_data(experiment), build_model(experiment)
+    data, model = load_site_view(experiment), build_model(experiment)
     held = split_histograms(experiment).sum(axis=0)
     weights = held if with_target(experiment).target == "federation" else held > 0
     clock = Clock(grid, experiment)

@@ -98,4 +98,6 @@ def evaluate(model: nn.Module, data: Data, offsets: Floats | None = None) -> Lin
     device = next(model.parameters()).device
     batches = even_batches(data.test, _EVALUATION_BATCH)
     logits = torch.cat([model(as_tensors(data, rows, device)[0]) for rows in batches]).cpu().numpy()
-    return score(logits if offsets is None else logits + offsets, data.labels[data.test])
+    if offsets is not None:
+        logits = logits + offsets
+    return score(logits, data.labels[data.test], data.test_weights)

@@ -8,7 +8,7 @@ from flwr_kldselect import select
 from flwr_kldselect.sim.apps.objective import build_loss, build_transform
 from flwr_kldselect.sim.apps.strategies import selection_options
 from flwr_kldselect.sim.apps.training import as_tensors
-from flwr_kldselect.sim.data.cache import load_data
+from flwr_kldselect.sim.data.site_view import load_site_view
 from flwr_kldselect.sim.data.splits import split_histograms
 from flwr_kldselect.sim.experiment import Experiment
 
@@ -17,7 +17,7 @@ _SAMPLES = 8
 
 def try_parts(experiment: Experiment, model: nn.Module) -> None:
     """Make one plan and one gradient, with a model that is then thrown away."""
-    data, parts = load_data(experiment), experiment.own_parts
+    data, parts = load_site_view(experiment), experiment.own_parts
     if experiment.augment and data.is_table:
         raise ValueError("augment needs images, and the data is a table. Name a transform instead")
     if experiment.logit_adjustment and "loss" in parts:

@@ -26,7 +26,7 @@ class Data:
 
     Images are bytes, which each channel's ``mean`` and ``deviation`` normalise. A table is
     scaled already. ``clients`` has the natural client of each row that may be trained on,
-    as a place in ``client_names``.
+    as a place in ``client_names``. With ``test_weights``, each test row counts for so much.
     """
 
     inputs: NDArray[Any]
@@ -38,6 +38,7 @@ class Data:
     deviation: NDArray[np.float32]
     clients: Ints | None
     client_names: list[str]
+    test_weights: Floats | None = None
 
     @property
     def is_table(self) -> bool:
@@ -135,7 +136,7 @@ def _fill_cache(source: DataSettings, folder: Path) -> None:
     extras: dict[str, Any] = {name: array for name, array in optional.items() if array is not None}
     for array in extras.values():
         digest.update(np.append(array, len(train)).astype("<i8").tobytes())
-    mean, deviation = (0, 1) if "is_category" in extras else _moments(inputs, train)
+    mean, deviation = (0, 1) if "is_category" in extras else channel_moments(inputs, train)
     with atomic_write(folder / "images.npy") as file:
         np.save(file, inputs)
     with atomic_write(folder / "index.npz") as file:  # last, as the mark of a full cache
@@ -152,7 +153,7 @@ def _fill_cache(source: DataSettings, folder: Path) -> None:
         )
 
 
-def _moments(images: Pixels, train: Ints) -> tuple[Floats, Floats]:
+def channel_moments(images: Pixels, train: Ints) -> tuple[Floats, Floats]:
     """Return each channel's mean and deviation."""
     # A histogram of each channel gives exact moments with no large temporary array.
     values = np.arange(256)

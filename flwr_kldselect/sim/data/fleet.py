@@ -7,6 +7,7 @@ import numpy as np
 
 from flwr_kldselect.checks import Positive, brief, check, check_choice
 from flwr_kldselect.sim.data.cache import load_data
+from flwr_kldselect.sim.data.sites import read_count_table
 from flwr_kldselect.sim.data.splits import sampled_clients
 from flwr_kldselect.sim.experiment import Experiment, check_setting
 from flwr_kldselect.tables.cells import is_text
@@ -82,9 +83,19 @@ def _checked(key: str, column: Column, mark: str | None, rows: list[int]) -> lis
     return [float(numbers[row]) for row in rows]
 
 
+def _site_names(experiment: Experiment) -> list[str]:
+    """Return the names that a fleet's rows may go by. A client that pools the sites has none."""
+    if experiment.partition == "counts":
+        names = read_count_table(experiment).clients
+        return names if len(names) == experiment.num_clients else []
+    if experiment.client_column or experiment.site_files:
+        return load_data(experiment).client_names
+    return []
+
+
 def _rows(others: list[Column], size: int, e: Experiment) -> tuple[list[int], Column | None]:
     """Return each partition's row, and the column that tells it, if one does."""
-    sites = load_data(e).client_names if e.client_column or e.site_files else []
+    sites = _site_names(e)
     known = set(map(folded, sites))
     titles = {"site", folded(e.client_column or "site")} if sites else set()
     titled, numbered = ([c for c in others if folded(c.title) in t] for t in (titles, {_CLIENT}))
@@ -101,7 +112,9 @@ def _rows(others: list[Column], size: int, e: Experiment) -> tuple[list[int], Co
     if sites and not missing:
         if e.slow_classes:
             raise ValueError("it names the sites, but slow-classes would deal their samples anew")
-        chosen = [sites[client] for client in sampled_clients(e, load_data(e))]
+        chosen = sites
+        if e.partition != "counts":
+            chosen = [sites[client] for client in sampled_clients(e, load_data(e))]
         return [numbering.get(site, rows[folded(site)]) for site in chosen], column
     numbers = list(map(str, range(e.num_clients)))
     if folded(column.title) == _CLIENT and rows.keys() == set(numbers):

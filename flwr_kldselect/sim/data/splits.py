@@ -11,15 +11,20 @@ from flwr_kldselect.files import atomic_write
 from flwr_kldselect.selection.counts import Ints
 from flwr_kldselect.selection.quota_math import apportion
 from flwr_kldselect.sim.data.cache import Data, cache_folder, load_data
+from flwr_kldselect.sim.data.sites import deal_to_sites, read_count_table
 from flwr_kldselect.sim.experiment import Experiment
 
 
 @functools.lru_cache(maxsize=2)
 def load_split(experiment: Experiment) -> list[Ints]:
     """Return each client's rows of the data. Some clients may have none."""
+    if experiment.has_sites:
+        sites = load_sites(experiment)
+        return [np.concatenate(sites)] if experiment.num_clients == 1 else sites
     data, e = load_data(experiment), experiment
     settings = (e.validation, e.num_clients, e.partition, e.alpha, e.shards, e.tail, e.seed)
-    digest = hashlib.sha256(repr((data.fingerprint, *settings)).encode()).hexdigest()
+    subset = [e.subset] if e.subset else []  # splits without one keep their place in the cache
+    digest = hashlib.sha256(repr((data.fingerprint, *settings, *subset)).encode()).hexdigest()
     path = cache_folder() / "splits" / f"{digest[:16]}.npz"
     # Cached, so that the engine's workers need not import flwr-datasets.
     if not path.exists():
@@ -31,18 +36,49 @@ def load_split(experiment: Experiment) -> list[Ints]:
     return _with_slow_classes(partitions, data, e) if e.slow_classes else partitions
 
 
+def load_sites(experiment: Experiment) -> list[Ints]:
+    """Return the rows of each site that the user describes, even if one client holds them all."""
+    data = load_data(experiment)
+    return deal_to_sites(experiment, data, _rows_to_deal(experiment, data))
+
+
 def with_clients_counted(experiment: Experiment) -> Experiment:
-    """Return the experiment with as many clients as its column has, unless it has a number."""
+    """Return the experiment with as many clients as it describes, unless it has a number."""
     if experiment.num_clients:
         return experiment
-    return replace(experiment, num_clients=len(_natural_clients(load_data(experiment))))
+    return replace(experiment, num_clients=_count_clients(experiment))
 
 
 def split_histograms(experiment: Experiment) -> Ints:
     """Return the clients x classes table of the experiment's split."""
-    data = load_data(experiment)
-    labels = (data.labels[rows] for rows in load_split(experiment))
+    return label_counts(load_split(experiment), load_data(experiment))
+
+
+def label_counts(parts: list[Ints], data: Data) -> Ints:
+    """Return how many rows of each class each part has."""
+    labels = (data.labels[rows] for rows in parts)
     return np.array([np.bincount(own, minlength=data.num_classes) for own in labels])
+
+
+def _count_clients(experiment: Experiment) -> int:
+    if experiment.partition != "natural":
+        if experiment.count_table and experiment.partition != "sizes":
+            return len(read_count_table(experiment).clients)
+        if experiment.site_sizes:
+            return len(experiment.site_sizes)
+    if experiment.has_sites:
+        return len(load_sites(experiment))  # which names the missing key
+    return len(_natural_clients(load_data(experiment)))
+
+
+def _rows_to_deal(experiment: Experiment, data: Data) -> Ints:
+    """Return the training rows that the clients may get, shuffled by the seed."""
+    if experiment.subset > len(data.train):
+        raise ValueError(
+            f"subset={experiment.subset}, but there are only {len(data.train)} training samples"
+        )
+    rows = np.random.default_rng(experiment.seed).permutation(data.train)
+    return _long_tail(rows[: experiment.subset or None], data, experiment.tail)
 
 
 def _partition(experiment: Experiment, data: Data) -> list[Ints]:
@@ -50,8 +86,7 @@ def _partition(experiment: Experiment, data: Data) -> list[Ints]:
     from flwr_datasets import partitioner as kinds
 
     count, seed = experiment.num_clients, experiment.seed
-    rows = np.random.default_rng(seed).permutation(data.train)
-    rows = _long_tail(rows, data, experiment.tail)
+    rows = _rows_to_deal(experiment, data)
     if experiment.partition == "natural":
         chosen, owners = sampled_clients(experiment, data), np.asarray(data.clients)[rows]
         return [rows[owners == client] for client in chosen]

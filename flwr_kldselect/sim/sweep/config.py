@@ -51,8 +51,9 @@ def find_config(name: str) -> Path:
 def read_sweep(path: Path, overrides: Mapping[str, object]) -> list[Run]:
     """Return a config's runs, seed by seed, or refuse it before any is started."""
     overrides = dict(overrides)
-    if table := overrides.get("fleet-table"):  # typed, so it is meant from the current folder
-        overrides["fleet-table"] = str(Path(str(table)).expanduser().resolve())
+    for key in ("fleet-table", "count-table"):
+        if table := overrides.get(key):  # typed, so it is meant from the current folder
+            overrides[key] = str(Path(str(table)).expanduser().resolve())
     try:
         runs = _expand(tomllib.loads(read_text(path)), overrides)
     except ValueError as error:
@@ -83,6 +84,8 @@ def _located(experiment: Experiment, folder: Path) -> Experiment:
         paths["code_dir"] = experiment.code_dir
     if experiment.fleet_table:
         paths["fleet_table"] = experiment.fleet_table
+    if experiment.count_table:
+        paths["count_table"] = experiment.count_table
     has_place = experiment.data_dir or experiment.site_files
     if not has_place and Path(experiment.dataset).suffix.lower() in _TABLE_SUFFIXES:
         paths["data_dir"] = experiment.dataset

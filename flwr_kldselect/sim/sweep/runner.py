@@ -21,7 +21,7 @@ from flwr_kldselect.sim.apps.strategies import build_strategy, with_target
 from flwr_kldselect.sim.apps.trial import try_parts
 from flwr_kldselect.sim.data.cache import load_data
 from flwr_kldselect.sim.data.fleet import load_fleet
-from flwr_kldselect.sim.data.splits import split_histograms
+from flwr_kldselect.sim.data.splits import label_counts, load_sites, split_histograms
 from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.sim.sweep.config import Run
 from flwr_kldselect.sim.sweep.engines import ENGINES
@@ -93,12 +93,25 @@ def _check_settings(path: Path, record: records.Record, experiment: Experiment) 
             f"{path} was run with another fleet-table. Choose another --out, or move the "
             "old results away"
         )
+    if record.header.get("dealt-counts") != _dealt_counts(experiment):
+        raise ValueError(
+            f"{path} was run with another count-table. Choose another --out, or move the "
+            "old results away"
+        )
     for key, fingerprint in _code(experiment).items():
         if record.header.get("code", {}).get(key) != fingerprint:
             raise ValueError(
                 f"{path} was run before the code of {key} = {wanted[key]!r} was changed. Choose "
                 "another --out, or move the old results away"
             )
+
+
+def _dealt_counts(experiment: Experiment) -> list[list[int]] | None:
+    """Return what a count-table gave each site, which a pooled run's histogram does not tell."""
+    if experiment.partition != "counts":
+        return None
+    counts = label_counts(load_sites(experiment), load_data(experiment))
+    return [row.tolist() for row in counts]
 
 
 def _code(experiment: Experiment) -> dict[str, str]:
@@ -147,6 +160,7 @@ def _checkpointed_rounds(experiment: Experiment, checkpoint: Path) -> int:
 
 
 def _new_record(run: Run, engine: str) -> records.Record:
+    dealt_counts = _dealt_counts(run.experiment)
     return records.new_record(
         split=run.split,
         method=run.method,
@@ -163,6 +177,7 @@ def _new_record(run: Run, engine: str) -> records.Record:
         },
         histograms=split_histograms(run.experiment).tolist(),
         **({"fleet": load_fleet(run.experiment)} if run.experiment.has_clock else {}),
+        **({"dealt-counts": dealt_counts} if dealt_counts else {}),
         **({"code": _code(run.experiment)} if run.experiment.own_parts else {}),
     )
 
