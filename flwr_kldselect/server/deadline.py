@@ -23,6 +23,10 @@ _FIRST_LIMIT, _ENOUGH_TIMED = 16, 20
 _SHORT = 0.5
 # Resting a late node saves time only if it takes this many times as long as the median one.
 _FAR_SLOWER = 1.5
+# Silences in a row are put down to the quota once chance gives so many this rarely.
+_UNLIKELY = 0.01
+# A fleet begins as if so many replies had come, so that one early loss does not look usual.
+_PRIOR_REPLIES = 4
 
 
 class Deadline:
@@ -62,12 +66,15 @@ class Deadline:
         """
         verdicts: dict[str, Failure | None] = {}
         late = {}
+        usual_streak = self._usual_streak()
         for member, quota in zip(members, quotas, strict=True):
             if member.status == "trained":
                 least_seconds = self._note_reply(member).least_seconds
                 if min(member.seconds or 0, least_seconds) > self._seconds:
                     late[member.client] = member.seconds or 0
-            elif member.status == "silent" and self._pace_of(member).note_silence(quota):
+            elif member.status == "silent":
+                if not self._pace_of(member).note_silence(quota, usual_streak):
+                    continue
                 text = "KLDSelect: %s did not reply to a quota of %d, so its limit is lowered"
                 logger.info(text, self._roster.name_by_key(member.client), quota)
                 if quota > self._least:
@@ -101,6 +108,15 @@ class Deadline:
                 f"{plan.target[label]:.1%}, because its holders are too slow to give more by "
                 f"round_deadline={self._seconds:g} (keys {listing(holders)})",
             )
+
+    def _usual_streak(self) -> int:
+        """Return the most silences in a row that the fleet's chance losses explain."""
+        losses = sum(pace.safe_losses for pace in self._paces.values())
+        tries = sum(pace.safe_tries for pace in self._paces.values())
+        if not losses:
+            return 0
+        chance = losses / (tries + _PRIOR_REPLIES)
+        return int(math.log(_UNLIKELY, chance))
 
     def _dispensable(self, late: dict[str, float]) -> list[str]:
         """Return the late members whose rest would save time, and lose no class."""

@@ -44,9 +44,12 @@ class Pace:
     silences: int = 0  # those after them
     silent_at: float = 0  # the quota at which they began, unless it has finished as much since
     is_wary: bool = False  # whether that was the second time there
+    safe_tries: int = 0  # at a quota that it had finished before, and straight after a reply
+    safe_losses: int = 0  # those of them that got no reply, which their quota does not explain
 
     def note_reply(self, samples: float, seconds: float | None) -> None:
         """Take in that it trained on so many samples, in this time if it told."""
+        self.safe_tries += self._is_safe(samples)
         if samples >= self.silent_at:
             self.silent_at, self.is_wary = 0, False
         self.finished, self.dropouts, self.silences = max(self.finished, samples), 0, 0
@@ -58,12 +61,19 @@ class Pace:
             self.ceiling = max(self.ceiling, self.silent_at // (2 if self.is_wary else 1))
             self._note_time(samples, seconds)
 
-    def note_silence(self, quota: int) -> bool:
-        """Take in that no reply came for this quota. Tell whether that has cut its limit."""
+    def note_silence(self, quota: int, usual_streak: int) -> bool:
+        """Take in that no reply came for this quota. Tell whether that has cut its limit.
+
+        ``usual_streak`` is how many replies in a row its fleet loses by chance.
+        """
+        if self._is_safe(quota):
+            self.safe_tries += 1
+            self.safe_losses += 1
         if not self.silences:
             is_proven = quota <= self.finished
             is_fast = bool(self.seconds) and 4 * quota <= self.capacity
-            if self.dropouts < is_proven + is_fast and not self.is_wary:
+            earned_tries = 0 if self.is_wary else is_proven + is_fast
+            if self.dropouts < max(earned_tries, usual_streak):
                 self.dropouts += 1
                 return False
             self.is_wary = 0 < _SAME_QUOTA * self.silent_at <= quota
@@ -104,6 +114,10 @@ class Pace:
             return self.ceiling if self.is_wary else math.inf
         is_settled = max(self.samples) >= 2 * min(self.samples)
         return self.capacity if is_settled and self.capacity < 2 * self.samples[-1] else math.inf
+
+    def _is_safe(self, quota: float) -> bool:
+        # Only the first silence in a row counts, so that a dead node or an outage adds just one.
+        return quota <= self.finished and not (self.dropouts or self.silences)
 
     def _note_time(self, samples: float, seconds: float) -> None:
         kept, seen = [(samples, seconds)], Counter[int]()

@@ -153,6 +153,47 @@ def test_chance_dropouts_neither_shrink_fast_nodes_nor_blame_them(dropout, warni
     assert not warnings_logged("too slow")
 
 
+def late_samples(fleet, dropout):
+    """Return the mean size of the trainings in the second half of a run with chance losses."""
+    fleet.dropout = dropout
+    plans = timed_run(fleet, 80, max_clients=8).plans
+    later = [member for number in range(41, 81) for member in plans[number].outcomes]
+    return np.mean([member.samples for member in later if member.status == "trained"])
+
+
+@pytest.mark.parametrize(("speed", "tells"), [(10_000, True), (200, True), (10_000, False)])
+def test_a_fleet_that_loses_half_of_its_replies_keeps_its_quotas(speed, tells):
+    samples = []
+    for dropout in (0, 0.5):
+        fleet = TimedFleet([finishing(speed)] * 8, jitter=0.1)
+        fleet.tells = tells
+        samples.append(late_samples(fleet, dropout))
+    assert samples[1] >= 0.85 * samples[0]
+
+
+@pytest.mark.parametrize("tells", [True, False])
+def test_a_node_that_turns_slow_gets_less_in_a_fleet_that_loses_replies(tells):
+    fleet = TimedFleet([finishing(10_000)] * 8, timeout=2)
+    fleet.tells, fleet.dropout = tells, 0.5
+    slowdown = at({30: lambda: fleet.costs.__setitem__(0, finishing(30))})
+    later = outcomes(timed_run(fleet, 60, slowdown, max_clients=8), 0)[30:]
+    assert later[0].limit >= 500
+    assert min(member.limit for member in later[:10]) <= 60
+    assert sum(member.status == "trained" for member in later) >= 5
+
+
+def test_dead_nodes_do_not_make_silence_look_usual():
+    fleet = TimedFleet([finishing(200)] * 8)
+    deaths = {(k, "train"): SILENT for k in range(1, 5)}
+    events = {
+        20: lambda: fleet.faults.update(deaths),
+        50: lambda: fleet.faults.update({(0, "train"): SILENT}),
+    }
+    strategy = timed_run(fleet, 53, at(events), client_budget=128, max_clients=8)
+    assert [member.status for member in outcomes(strategy, 0)[-4:]] == ["trained"] + ["silent"] * 3
+    assert limits(strategy, 0)[-2:] == [128, 16]
+
+
 @pytest.mark.parametrize("tells", [True, False])
 @pytest.mark.parametrize("speed", [10, 30, 200])
 def test_a_fast_node_that_turns_slow_is_soon_under_the_timeout(speed, tells):
