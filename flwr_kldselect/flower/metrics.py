@@ -1,16 +1,17 @@
 """Metrics that some nodes lack, such as the AUC of a node that holds one class."""
 
 import math
+import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, ItemsView, Iterator, KeysView, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar, cast
+from types import FrameType
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.app.exception import AppExitException
-from flwr.serverapp.exception import InconsistentMessageReplies
 
 from flwr_kldselect.flower.messages import Outbox
 from flwr_kldselect.flower.wrapped import Wrapped, is_built_in
@@ -21,6 +22,8 @@ from flwr_kldselect.server.round import Updates
 
 Metrics = Mapping[str, Any]
 _Result = TypeVar("_Result")
+# Where Flower checks that all replies have the same metrics, and takes their mean.
+_FLOWERS_STRATEGIES = "flwr.serverapp.strategy"
 
 
 def gaps_in(step: str, nodes: Sequence[Metrics], journal: Journal) -> set[str]:
@@ -56,25 +59,17 @@ def around_gaps(
 ) -> _Result:
     """Call the wrapped strategy, although Flower wants the same metrics of all nodes.
 
-    The gaps' keys are hidden from Flower's check, and handed back to the metrics function.
+    It is called once, since it may count rounds or take a step before Flower's check.
     """
-    messages = [update.reply.message for update in updates.values()]
-    messages += [] if needs.is_strict else outbox.errors
+    replies = [update.reply.message for update in updates.values()]
+    errors = [] if needs.is_strict else outbox.errors
     if not (gaps := gaps_in(step, [update.metrics for update in updates.values()], journal)):
-        return aggregate(messages)
-    hidden: dict[int, Metrics] = {}
-    with wrapped.adapting(f"{step}_metrics_aggr_fn", partial(_with_gaps, gaps, hidden)):
-        if not needs.is_strict:
-            with suppress(InconsistentMessageReplies):
-                return aggregate(list(messages))
-        records = [cast("MetricRecord", update.metrics) for update in updates.values()]
-        for own in records:
-            hidden[id(own)] = {key: own.pop(key) for key in list(own) if key in gaps}
-        try:
-            return aggregate(messages)
-        finally:
-            for own in records:
-                own.update(hidden[id(own)])
+        return aggregate(replies + errors)
+    for reply in replies:
+        for name, record in list(reply.content.metric_records.items()):
+            reply.content[name] = _RecordWithGaps(record, gaps)
+    with wrapped.adapting(f"{step}_metrics_aggr_fn", partial(_with_gaps, gaps)):
+        return aggregate(replies + errors)
 
 
 def mean_of_those_known(values: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -92,6 +87,29 @@ def mean_of_those_known(values: Sequence[Any], weights: Sequence[float]) -> Any:
     with np.errstate(invalid="ignore"):
         means = shares @ np.where(is_known, table, 0) / (shares @ is_known)
     return means.tolist() if is_list else float(means[0]) if is_known.any() else None
+
+
+class _RecordWithGaps(MetricRecord):
+    """A node's own metrics, of which Flower's strategies list only those that all nodes have.
+
+    A user's aggregation may read the gaps and then pass the same replies on to Flower's, which
+    has no hook. So the record goes by who is asking.
+    """
+
+    def __init__(self, metrics: Metrics, gaps: Collection[str]) -> None:
+        super().__init__(dict(metrics))
+        vars(self)["_gaps"] = gaps
+
+    def keys(self) -> KeysView[str]:
+        return self._as_seen_from(sys._getframe(1)).keys()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._as_seen_from(sys._getframe(1)).items()
+
+    def _as_seen_from(self, caller: FrameType) -> Metrics:
+        is_flower = caller.f_globals.get("__name__", "").startswith(_FLOWERS_STRATEGIES)
+        hidden = vars(self)["_gaps"] if is_flower else ()
+        return {key: self[key] for key in self if key not in hidden}
 
 
 class LenientRecord(MetricRecord):
@@ -124,7 +142,6 @@ class LenientDict(dict[str, Any]):
 
 def _with_gaps(
     gaps: set[str],
-    hidden: Mapping[int, Metrics],
     aggregate: Callable[[list[RecordDict], str], MetricRecord],
     contents: list[RecordDict],
     weight_key: str,
@@ -134,7 +151,7 @@ def _with_gaps(
     for content in contents:
         copies.append(copy := RecordDict({**content}))
         for name, record in content.metric_records.items():
-            own: dict[str, Any] = {**record, **hidden.get(id(record), {})}
+            own: dict[str, Any] = dict(record)
             nodes += [own] if weight_key in own else []
             whole = {key: value for key, value in own.items() if key not in gaps}
             copy[name] = MetricRecord(whole) if is_flowers else LenientRecord(own, gaps)

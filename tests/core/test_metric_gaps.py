@@ -5,6 +5,10 @@ import pytest
 from federation import GONE, SILENT, Federation, make_strategy, run
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy.strategy_utils import (
+    aggregate_metricrecords,
+    validate_message_reply_consistency,
+)
 
 NAN, INF = float("nan"), float("inf")
 
@@ -80,6 +84,43 @@ def test_an_aggregation_of_ones_own_that_copes_with_gaps_sees_them():
     grid = Federation([[10]] * 4)
     grid.faults[0, "evaluate"] = lambda content: content["metrics"].update({"tp": 5})
     assert run(make_strategy(Counting()), grid, 1).evaluate_metrics_clientapp[1] == {"tp": 5}
+
+
+@pytest.mark.parametrize("step", ["train", "evaluate"])
+@pytest.mark.parametrize("others", [{}, {"auc": NAN}], ids=["missing", "NaN"])
+def test_a_subclass_runs_once_a_round_and_sees_the_gaps_that_it_passes_on(step, others):
+    seen = []
+
+    def noting(self, server_round, replies):
+        seen.append(
+            (server_round, sum(dict(r.content["metrics"]).get("auc") == 0.7 for r in replies))
+        )
+        return getattr(FedAvg, f"aggregate_{step}")(self, server_round, replies)
+
+    grid = Federation([[10]] * 3)
+    for node, own in enumerate([{"auc": 0.7}, others, others]):
+        grid.faults[node, step] = lambda content, own=own: content["metrics"].update(own)
+    subclass = type("Noting", (FedAvg,), {f"aggregate_{step}": noting})
+    result = run(make_strategy(subclass()), grid, 3)
+    assert seen == [(1, 1), (2, 1), (3, 1)]
+    assert getattr(result, f"{step}_metrics_clientapp")[3]["auc"] == pytest.approx(0.7)
+
+
+def test_an_aggregation_built_from_flowers_functions_runs_once_and_gets_no_false_mean():
+    calls = []
+
+    class Assembled(FedAvg):
+        def aggregate_evaluate(self, server_round, replies):
+            calls.append(server_round)
+            contents = [reply.content for reply in replies]
+            validate_message_reply_consistency(contents, "num-examples", check_arrayrecord=False)
+            return aggregate_metricrecords(contents, "num-examples")
+
+    grid = Federation([[10]] * 4)
+    grid.faults[0, "evaluate"] = lambda content: content["metrics"].update({"auc": 0.7})
+    metrics = run(make_strategy(Assembled()), grid, 1).evaluate_metrics_clientapp[1]
+    assert calls == [1]
+    assert dict(metrics) == pytest.approx({"share-seen": 1})
 
 
 @pytest.mark.parametrize("fault", [GONE, SILENT])
