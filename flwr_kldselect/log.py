@@ -1,9 +1,20 @@
 """The plugin's logger, a child of Flower's so that it shares its handlers."""
 
 import logging
+import re
 from collections.abc import Sequence
 
 logger = logging.getLogger("flwr.kldselect")
+
+# The lines that Python puts between an error and the one that it led to.
+_CHAIN_LINK = re.compile(
+    r"^(?:The above exception was the direct cause|During handling of the above exception).*",
+    re.MULTILINE,
+)
+# Python's heading or Ray's coloured one, and the indented lines under it.
+_FRAMES = re.compile(
+    r"(?:Traceback \(most recent call last\):|(?:\x1b\[36m)?ray::\w+\.\w+\(\).*)(?:\n .*)*"
+)
 
 
 def listing(items: Sequence[object], limit: int = 10) -> str:
@@ -12,7 +23,20 @@ def listing(items: Sequence[object], limit: int = 10) -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 
-def one_line(text: str, limit: int = 400) -> str:
-    """Return the end of a node's error text, where the cause is, safe for a log."""
-    flat = " ".join("".join(c if c.isprintable() else " " for c in text[-4 * limit :]).split())
-    return flat if len(flat) <= limit else "..." + flat[-limit:]
+def one_line(text: str, limit: int = 600) -> str:
+    """Return a node's error text, safe for a log. A long one keeps its start and its end."""
+    if len(text) > limit:
+        text = _without_traceback(text)
+    words = " ".join(text.split())
+    if len(words) > limit:
+        # The cause mostly comes first, and advice after it.
+        end = limit // 3
+        words = f"{words[: limit - end]} ... {words[-end:]}"
+    printable = "".join(c if c.isprintable() else " " for c in words)
+    return " ".join(printable.split())
+
+
+def _without_traceback(text: str) -> str:
+    """Return the error that was raised last, which a traceback puts after all its frames."""
+    last_error = _CHAIN_LINK.split(text)[-1]
+    return _FRAMES.sub("", last_error)
