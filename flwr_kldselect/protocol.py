@@ -104,8 +104,8 @@ class Standing(NamedTuple):
     """What ``KLDSelect`` knows of a gradient, and ``OneStep`` could not tell from the reply."""
 
     weight: float
-    # Its weight if all of the round's classes counted alike.
-    even_weight: float
+    # From 0 to 1, how far the round depends on it for a class that the other nodes lack.
+    rarity: float
     # Its node's share of the data.
     share: float
     # The samples that all nodes hold.

@@ -211,7 +211,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         how: Any = reply.content.config_records.get(protocol.PASS_RECORD, {})
         # Without KLDSelect, a node's samples are all that it holds.
         alone = protocol.Standing(
-            weight=samples, even_weight=samples, share=samples / total, held=total
+            weight=samples, rarity=0, share=samples / total, held=total
         )
         return pool.Contribution(
             samples=samples,

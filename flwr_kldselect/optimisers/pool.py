@@ -65,17 +65,14 @@ def shares_of(nodes: Sequence[Contribution]) -> Values:
 def discounts(nodes: Sequence[Contribution], usual: float) -> tuple[Values, float]:
     """Return what to multiply each gradient by, and the usual norm for the next round.
 
-    Each node has a *say*: its weight, but at least an equal part of the round, and more if it
-    brings a rare class, whose gradient is large by right. One that pulls far harder than its say
-    allows is scaled down to pull as an ordinary node with that say would.
+    Each node has a *say*: its weight, but at least an equal part of the round, and up to as much
+    as the others together if it alone brings a class, whose gradient is large by right. One that
+    pulls far harder than its say allows is scaled down to pull as an ordinary node would.
     """
     norms = np.array([node.norm() for node in nodes])
     shares = shares_of(nodes)
-    weights = np.array([node.standing.weight for node in nodes])
-    even_weights = np.array([node.standing.even_weight for node in nodes])
-    # Twice the gap lets the only holder of one of two classes stand up to all the others.
-    for_classes = (2 * even_weights - weights) / weights.sum()
-    says = np.maximum(np.maximum(shares, 1 / len(nodes)), for_classes)
+    rarities = np.array([node.standing.rarity for node in nodes])
+    says = np.maximum(np.maximum(shares, 1 / len(nodes)), rarities)
 
     # A mean over fewer samples is longer, and that is no fault.
     samples = np.array([node.samples for node in nodes])

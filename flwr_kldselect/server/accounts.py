@@ -11,7 +11,7 @@ from flwr_kldselect.server.state import State
 
 # A node that has not been heard for long is owed at most so many of its usual turns, since one
 # gradient must not stand for a long stretch of the run.
-_MOST_TURNS = 5
+_MOST_TURNS = 8
 
 
 class Accounts:
@@ -29,10 +29,12 @@ class Accounts:
     def standings(self, weights: Floats, shares: Floats, quotas: Ints) -> list[Standing]:
         """Return what ``OneStep`` is told of the gradients on these quotas."""
         payments = weighted_cells(weights, quotas)
-        even_weights = (payments / payments.sum(axis=0).clip(1e-300)).sum(axis=1)
-        even_weights *= weights.sum() / even_weights.sum()
+        parts_of_classes = payments / payments.sum(axis=0).clip(1e-300)
+        rarities = (parts_of_classes.max(axis=1) - weights / weights.sum()).clip(0)
+        # Where every node brings a class of its own, none stands out.
+        rarities /= max(1, rarities.sum())
         held = float(self._state.histograms.sum())
-        return [Standing(*own, held) for own in zip(weights, even_weights, shares, strict=True)]
+        return [Standing(*own, held) for own in zip(weights, rarities, shares, strict=True)]
 
     def book(self, inputs: RoundInputs, rows: Ints, weights: Floats, drawn: Ints) -> None:
         """Enter a round in which these rows drew these samples, and counted so much."""
