@@ -14,10 +14,11 @@ _FEW_SAMPLES = 300
 
 
 class Size(NamedTuple):
-    """The least that the cap allows, and the share of the full rate."""
+    """The least that the cap allows, the share of the full rate, and the last round's cap."""
 
     floor: float
     trust: float
+    last_cap: float = LEARNING_RATE
 
     @property
     def top(self) -> float:
@@ -34,7 +35,9 @@ def rate_for(size: Size | None, loss: float, slope: float, held: float) -> tuple
     if size is None:
         # A small cross-entropy marks a good model, which a full step would ruin.
         size = Size(_FLOOR * min(cap, LEARNING_RATE), 1.0).scaled(abs(loss) * _plenty(held))
-    return min(size.top, max(cap, size.floor)), size
+    # The slope is near 0 whenever the momentum runs across the gradient, which allows no leap.
+    cap = min(max(cap, size.floor), 2 * size.last_cap, LEARNING_RATE)
+    return min(size.top, cap), size._replace(last_cap=cap)
 
 
 def growth_for(held: float) -> float:

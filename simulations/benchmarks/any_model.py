@@ -32,6 +32,8 @@ from flwr_kldselect.sim.experiment import Experiment
 from flwr_kldselect.torch import one_step
 
 BUDGET, BATCH, RANK, VALIDATION = 128, 32, 8, 5000
+# What a round of the two calls has by default, with up to ten seats.
+ROUND_SAMPLES = 1280
 CPU = torch.device("cpu")
 
 
@@ -192,7 +194,7 @@ class Trial:
 
     def centrally_with_adamw(self, rate: float) -> int:
         """Train on as many samples as the rounds may have, at a rate that falls to 0."""
-        samples = self.task.rounds * self.task.seats * BUDGET
+        samples = self.task.rounds * ROUND_SAMPLES
         epochs = [self.rng.permutation(self.rows) for _ in range(samples // len(self.rows) + 1)]
         batches = np.concatenate(epochs)[:samples].reshape(-1, 4 * BATCH)
         optimizer = torch.optim.AdamW(self.model.eval().parameters(), rate)
@@ -227,7 +229,6 @@ def train(trial: Trial, method: str, rate: float, seed: int) -> int:
     options |= _OPTIONS.get(method, {"bits": 32})
     if method == "pooled":
         split, handler = [trial.rows], trial.with_plain_batch_norm
-        options["client_budget"] = task.seats * BUDGET
     strategy = KLDSelect(OneStep(fraction_evaluate=0.0), **options)
     if method == "FedAvg":
         random.seed(seed)
