@@ -66,6 +66,7 @@ NEEDS_REFERENCE = "BatchNorm needs reference=, a few public inputs that are the 
 SECURE_SUM = "kldselect-secure-sum"
 NEEDS_THE_MOD = "secure_sum=True needs ClientApp(mods=[secure_sum_mod]) on every node"
 NO_SUM = "too few of the other nodes were left for a secure sum"
+UNDONE = "the loss had risen, so the run has gone back to its first model, with a lower rate"
 NOT_NEEDED = "other nodes had brought its classes"
 # In the train config: the bits in which the gradient is wanted.
 BITS = "kldselect-bits"

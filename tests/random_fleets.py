@@ -23,7 +23,8 @@ class Fleet(LocalGrid):
         sizes = 40 + (200 * rng.lognormal(0, 1.5, count)).astype(int)
         self.counts = rng.multinomial(sizes, rng.dirichlet(np.full(CLASSES, 0.5), count))
         self.labels = [np.repeat(np.arange(CLASSES), row) for row in self.counts]
-        self.points = rng.normal(size=(count, 1, WIDTH)) + rng.normal(size=(count, CLASSES, WIDTH))
+        by_node = rng.normal(0, 0.2, (count, 1, WIDTH))
+        self.points = by_node + rng.normal(0, 0.2, (count, CLASSES, WIDTH))
         self.chances = dropout * rng.random(count)
         self.sample_seconds = 0.02 * rng.lognormal(0, 1, count)
         self._arrivals = {}
@@ -48,7 +49,7 @@ class Fleet(LocalGrid):
     def train(self, rounds, **options):
         """Return the vector after so many rounds, and the strategy."""
         strategy = KLDSelect(OneStep(fraction_evaluate=0.0), settle_time=0, **options)
-        result = strategy.start(self, ArrayRecord([np.full(WIDTH, 1.0)]), rounds)
+        result = strategy.start(self, ArrayRecord([np.full(WIDTH, 0.3)]), rounds)
         return result.arrays["0"].numpy(), strategy
 
     def deliver(self, message):

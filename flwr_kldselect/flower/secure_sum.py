@@ -18,6 +18,11 @@ from flwr_kldselect.protocol import SECURE_SUM, Places
 from flwr_kldselect.selection.counts import Floats
 from flwr_kldselect.server.exchange import Exchange, Order
 
+_OTHER_ARRAYS = (
+    "its arrays differ from the other nodes'. In a secure sum, a node must send zeros for the "
+    "gradient of an array that only others train"
+)
+
 
 class _Held(NamedTuple):
     """What a node has told of the update that it holds."""
@@ -82,7 +87,7 @@ class SecureSum:
         total, summed, dropouts = masked_sum(self.grid, factors, self.timeout)
         for node_id in held.keys() - summed:
             if node_id not in alike:
-                refused[node_id] = "its arrays differ from the other nodes'"
+                refused[node_id] = _OTHER_ARRAYS
             elif node_id not in dropouts:
                 refused[node_id] = protocol.NO_SUM
             elif error := dropouts[node_id]:

@@ -201,7 +201,7 @@ client_budget, round_budget, min_quota, oversampling, max_participation
             model, own = around_gaps("train", call, updates, outbox, wrapped, needs, round_.journal)
             if model and means:
                 model = ArrayRecord({k: Array(means[k]) if k in means else model[k] for k in model})
-            return Aggregate(model, own, wrapped.discounts)
+            return Aggregate(model, own, wrapped.discounts, wrapped.has_undone)
 
         result = round_.close(outbox.read(replies), needs, aggregate)
         round_.state.completed_rounds = server_round

@@ -73,6 +73,10 @@ class Wrapped:
         ours: list[Any] = [layer for layer in self.layers if isinstance(layer, OneStep | Shell)]
         return ours[-1].discounts if ours else {}
 
+    @property
+    def has_undone(self) -> bool:
+        return any(layer.has_undone for layer in self.layers if isinstance(layer, OneStep))
+
     def trained_arrays(self) -> Collection[str]:
         """Return the names of the arrays for which ``OneStep`` has had a gradient."""
         return {n for x in self.layers if isinstance(x, OneStep) for n in x.trained_arrays}

@@ -31,7 +31,7 @@ def descend(
     noise = math.hypot(*(share * node.noise for share, node in shares))
     # A private node's samples have gradients of norm 1, and an exact one must not drown them.
     gradients = [
-        (heft * share / (1 if node.noise else max(1, node.norm())), node.part(GRADIENT))
+        (heft * share / (1 if node.noise else max(1, node.norm)), node.part(GRADIENT))
         for share, node in shares
     ]
     rate = share_left * _DRIFT / max(noise * math.sqrt(rounds / 3), _DRIFT / _TOP_RATE)

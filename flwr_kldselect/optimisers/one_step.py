@@ -1,5 +1,6 @@
 """The strategy for nodes that send gradients."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
@@ -22,8 +23,6 @@ from flwr_kldselect.optimisers.keywords import declares_keywords
 from flwr_kldselect.optimisers.step_size import Size, growth_for
 from flwr_kldselect.optimisers.strategies import AggregateFn, FedAvgKeywords
 
-# The train metric of a round that has returned to the first model.
-UNDONE = "kldselect-undone"
 # The factor on the rate when steps are undone, and when it is too late for that.
 _AFTER_UNDO, _WHILE_WORSE = 0.25, 0.5
 # The share of the past in a usual round's weight.
@@ -112,7 +111,9 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         super().__init__(**keywords)
         # What ``start`` was last given, here or in KLDSelect.
         self.started_rounds: int | None = None
+        # Of the latest round: the nodes that were scaled down, and whether steps were undone.
         self.discounts: dict[int, float] = {}
+        self.has_undone = False
         self._memory, self._sent = _Memory(), ArrayRecord()
 
     def start(
@@ -132,7 +133,8 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
             logger.warning("OneStep: the run goes on past num_rounds, with its last, smallest step")
         if server_round == 1:
             self._memory = _Memory()
-        self._sent, self.discounts = _changed(arrays, self._memory.pending), {}
+        self.discounts, self.has_undone = {}, False
+        self._sent = _changed(arrays, self._memory.pending)
         self._sent.update({name: Array(a) for name, a in self._memory.blank.items()})
         asking = ConfigRecord({**config, protocol.GRADIENT: self.weighted_by_key})
         if self._memory.reference:
@@ -162,8 +164,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         self.discounts = {n: f for n, f in zip(node_ids, factors.tolist(), strict=True) if f < 1}
         loss = _loss_of(nodes)
         if loss and self._is_damaged(loss, {**model, **statistics}, nodes[0].standing.held):
-            logger.info("OneStep: the loss has risen, so the run returns to its first model")
-            return self._undo(), MetricRecord({**metrics, UNDONE: 1})
+            return self._undo(), metrics
 
         changes = self._changes(model, nodes, factors, loss, server_round)
         memory.pending = changes if statistics else {}
@@ -191,7 +192,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
     def _contributions(
         self, replies: Iterable[Message], model: Arrays
     ) -> dict[Message, pool.Contribution]:
-        """Return the replies that have a gradient on at least one target."""
+        """Return the replies that have a finite gradient on at least one target."""
         answers = []
         for reply in replies:
             if reply.has_error():
@@ -201,6 +202,12 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
                 answers.append(reply)
         total = sum(_metrics_of(reply).get(self.weighted_by_key, 0) for reply in answers)
         found = {reply: self._contribution(reply, model, total) for reply in answers}
+        # KLDSelect has screened these out already, but OneStep may run without it.
+        for reply in [r for r, node in found.items() if not math.isfinite(node.norm + node.loss)]:
+            logger.warning(
+                "OneStep: the reply of node %s is not finite", reply.metadata.src_node_id
+            )
+            del found[reply]
         return {reply: node for reply, node in found.items() if node.weight}
 
     def _contribution(self, reply: Message, model: Arrays, total: float) -> pool.Contribution:
@@ -210,16 +217,15 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         samples = metrics[self.weighted_by_key]
         how: Any = reply.content.config_records.get(protocol.PASS_RECORD, {})
         # Without KLDSelect, a node's samples are all that it holds.
-        alone = protocol.Standing(
-            weight=samples, rarity=0, share=samples / total, held=total
-        )
+        alone = protocol.Standing(weight=samples, rarity=0, share=samples / total, held=total)
         return pool.Contribution(
             samples=samples,
             standing=protocol.Standing.found_in(how) or alone,
             targets_per_sample=protocol.targets_per_sample(how, samples),
             loss=metrics.get(protocol.LOSS, 0),
             noise=metrics.get(protocol.NOISE, 0),
-            reference=how.get(protocol.REFERENCE),
+            reference=str(how[protocol.REFERENCE]) if protocol.REFERENCE in how else None,
+            norm=pool.norm_of(records[protocol.GRADIENT]),
             records=records,
         )
 
@@ -236,6 +242,10 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         """Fit the rate to the loss on this model, and tell whether to return to the first."""
         memory = self._memory
         verdict = memory.baseline.judge(loss, model)
+        if verdict is Verdict.WORSE and memory.size and memory.size.is_least:
+            # Such small steps are not to blame: these nodes' samples are harder than the first.
+            memory.baseline.loss = loss
+            return False
         is_damaged = verdict is Verdict.WORSE and bool(memory.baseline.model)
         factors = {
             Verdict.WORSE: _AFTER_UNDO if is_damaged else _WHILE_WORSE,
@@ -249,6 +259,8 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         """Return the first model. Its loss is measured anew, in case it was low by chance."""
         memory, first = self._memory, self._memory.baseline.model
         memory.tracks, memory.pending, memory.baseline = {}, {}, Baseline()
+        self.has_undone = True
+        logger.info("OneStep: %s", protocol.UNDONE)
         return ArrayRecord({name: Array(array) for name, array in first.items()})
 
     def _changes(

@@ -28,6 +28,7 @@ class Contribution(NamedTuple):
     loss: float
     noise: float
     reference: str | None
+    norm: float
     records: Mapping[str, Arrays]
 
     @property
@@ -38,11 +39,11 @@ class Contribution(NamedTuple):
     def part(self, name: str) -> Arrays:
         return self.records.get(name, {})
 
-    def norm(self) -> float:
-        arrays = self.part(protocol.GRADIENT).values()
-        wide = (a.astype(np.promote_types(a.dtype, np.float32), copy=False) for a in arrays)
-        with np.errstate(all="ignore"):
-            return math.sqrt(sum(float(np.vdot(values, values).real) for values in wide))
+
+def norm_of(gradient: Arrays) -> float:
+    wide = (a.astype(np.promote_types(a.dtype, np.float32), copy=False) for a in gradient.values())
+    with np.errstate(all="ignore"):
+        return math.sqrt(sum(float(np.vdot(values, values).real) for values in wide))
 
 
 def check_fit(model: Arrays, records: Mapping[str, Arrays]) -> None:
@@ -69,7 +70,7 @@ def discounts(nodes: Sequence[Contribution], usual: float) -> tuple[Values, floa
     as the others together if it alone brings a class, whose gradient is large by right. One that
     pulls far harder than its say allows is scaled down to pull as an ordinary node would.
     """
-    norms = np.array([node.norm() for node in nodes])
+    norms = np.array([node.norm for node in nodes])
     shares = shares_of(nodes)
     rarities = np.array([node.standing.rarity for node in nodes])
     says = np.maximum(np.maximum(shares, 1 / len(nodes)), rarities)

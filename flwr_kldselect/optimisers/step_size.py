@@ -24,6 +24,10 @@ class Size(NamedTuple):
     def top(self) -> float:
         return self.trust * LEARNING_RATE
 
+    @property
+    def is_least(self) -> bool:
+        return self.trust <= _LEAST_TRUST
+
     def scaled(self, factor: float) -> Self:
         return self._replace(trust=min(1.0, max(_LEAST_TRUST, self.trust * factor)))
 

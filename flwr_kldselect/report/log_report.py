@@ -120,6 +120,7 @@ def _rounds(run: Run) -> Iterator[Row]:
 
 def _nodes(run: Run) -> Iterator[Row]:
     set_aside = run.federation.set_aside
+    whole_weight = _weight(run.turns) or math.nan
     for node in sorted({*set_aside, *run.turns_by_node}):
         turns = run.turns_by_node.get(node, [])
         errors = [set_aside.get(node), *(turn.cause for turn in reversed(turns))]
@@ -128,6 +129,7 @@ def _nodes(run: Run) -> Iterator[Row]:
             "picked": len(turns),
             **by_status(turns),
             "samples": round(sum(turn.samples for turn in turns)),
+            "weight": _weight(turns) / whole_weight,
             "mean_seconds": mean(turn.seconds for turn in turns),
             "epsilon": _most_epsilon(turns),
             "last_error": next(filter(None, errors), ""),
@@ -142,6 +144,10 @@ def _classes(run: Run) -> Iterator[Row]:
             row["passes"] = by_round.sum() / held if held else math.nan
             row["rounds_missing"] = run.is_missing[:, label].sum()
         yield row
+
+
+def _weight(turns: Iterable[Turn]) -> float:
+    return float(np.nansum([turn.weight for turn in turns]))
 
 
 def _most_epsilon(turns: Iterable[Turn]) -> float:

@@ -39,6 +39,7 @@ class Turn:
     seconds: _Figure = math.nan
     cause: _Text = ""
     epsilon: _Figure = math.nan
+    weight: _Figure = math.nan
     classes: SkipValidation[Iterable[int]] = ()
 
     @property

@@ -4,8 +4,15 @@ import numpy as np
 
 from flwr_kldselect.protocol import Standing
 from flwr_kldselect.selection.candidates import RoundInputs, round_target
-from flwr_kldselect.selection.counts import Floats, Ints, column_sums
-from flwr_kldselect.selection.weights import Claims, claims_of, data_shares, weighted_cells
+from flwr_kldselect.selection.counts import Floats, Ints, column_sums, row_sums
+from flwr_kldselect.selection.plan import Plan
+from flwr_kldselect.selection.weights import (
+    Claims,
+    claims_of,
+    data_shares,
+    toward_mix,
+    weighted_cells,
+)
 from flwr_kldselect.server.options import ServerOptions
 from flwr_kldselect.server.state import State
 
@@ -26,13 +33,22 @@ class Accounts:
         shares = self._shares(inputs)
         return claims_of(self._owed_with(shares), shares) if shares.any() else None
 
-    def standings(self, weights: Floats, shares: Floats, quotas: Ints) -> list[Standing]:
-        """Return what ``OneStep`` is told of the gradients on these quotas."""
+    def standings(
+        self, plan: Plan, claims: Claims, places: list[int], *, keeps_weights: bool
+    ) -> list[Standing]:
+        """Return what ``OneStep`` is told of the gradients from these places in the plan.
+
+        Unless it ``keeps_weights``, they make up for the classes of those who have not replied.
+        """
+        weights, quotas = plan.weights[places], plan.quotas[places]
+        if not keeps_weights:
+            weights = toward_mix(weights, quotas, claims.mix)
         payments = weighted_cells(weights, quotas)
         parts_of_classes = payments / payments.sum(axis=0).clip(1e-300)
         rarities = (parts_of_classes.max(axis=1) - weights / weights.sum()).clip(0)
         # Where every node brings a class of its own, none stands out.
         rarities /= max(1, rarities.sum())
+        shares = claims.shares[plan.clients[places]]
         held = float(self._state.histograms.sum())
         return [Standing(*own, held) for own in zip(weights, rarities, shares, strict=True)]
 
@@ -46,10 +62,10 @@ class Accounts:
         state.owed = owed
 
     def _shares(self, inputs: RoundInputs) -> Floats:
-        """Return the shares of the connected nodes, but for those that may give nothing."""
-        limits = np.inf if inputs.limits is None else inputs.limits
-        is_willing = np.reshape(limits, (-1, 1)) >= self._options.min_quota
-        held = inputs.available() * is_willing
+        """Return the shares of the connected nodes, but for those that can give no quota."""
+        held = inputs.available()
+        offers = row_sums(held) if inputs.limits is None else row_sums(held).clip(max=inputs.limits)
+        held = held * (offers >= self._options.min_quota)[:, None]
         target = round_target(RoundInputs(held), self._options)
         return np.zeros(held.shape) if target is None else data_shares(held, target)
 

@@ -116,8 +116,12 @@ class Needs:
 
 @dataclass(frozen=True)
 class Aggregate:
-    """What the wrapped strategy made of the updates, and the factor of any that it scaled down."""
+    """What the wrapped strategy made of the updates, and the factor of any that it scaled down.
+
+    If it ``has_undone`` earlier steps, the model is an earlier one, which no update has reached.
+    """
 
     model: Any
     metrics: Any
     discounts: Mapping[NodeId, float] = field(default_factory=dict)
+    has_undone: bool = False

@@ -128,7 +128,7 @@ class Journal:
             say = logger.info if cause == IDLE else logger.warning
             say("KLDSelect: round %d is skipped: %s", number, cause)
         elif report.status == "failed":
-            logger.warning("KLDSelect round %d keeps the model: %s", number, cause)
+            logger.warning("KLDSelect round %d takes no step: %s", number, cause)
         elif realised is not None and (found < asked or realised > report.kld + 1e-4):
             logger.info(
                 f"KLDSelect round {number}: expected {asked} updates, found {found} usable. KL "

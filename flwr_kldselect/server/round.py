@@ -16,7 +16,7 @@ from flwr_kldselect.selection.divergence import kld
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.quota_math import drawn_counts
 from flwr_kldselect.selection.state import advance
-from flwr_kldselect.selection.weights import Claims, toward_mix, weighted_cells
+from flwr_kldselect.selection.weights import Claims, weighted_cells
 from flwr_kldselect.server.accounts import Accounts
 from flwr_kldselect.server.census import Census, FederationError
 from flwr_kldselect.server.deadline import Deadline
@@ -77,6 +77,22 @@ class _Open:
         return list(self.plan.quotas.sum(axis=1).tolist())
 
 
+@dataclass(frozen=True)
+class _Counting:
+    """The members' planned weights, and the factors by which the strategy scaled them down."""
+
+    planned: Floats
+    factors: Floats
+    is_known: bool = False  # whether the wrapped strategy goes by those weights
+    is_on_quota: bool = False  # whether every update is known to be of its quota
+
+    @property
+    def is_verified(self) -> bool:
+        # An update with the factor 0 is a failure, and so is not in the round at all.
+        is_scaled = ((self.factors > 0) & (self.factors < 1)).any()
+        return self.is_known and self.is_on_quota and not is_scaled
+
+
 class Round:
     """Plays one round after another on a ``State``.
 
@@ -121,7 +137,7 @@ class Round:
         whole = self._seating.with_spares(plan, spares, claims) if spares else plan
         self._open = self._opened(number, whole, len(plan.clients), needs, claims)
         self.journal.note_plan(self._open.report)
-        if self._deadline:
+        if self._deadline and not claims:  # weights by data make up for small quotas
             self._deadline.explain_shortage(plan)
         return self._open.quotas
 
@@ -150,6 +166,9 @@ class Round:
                 result = aggregate(usable(screened))
                 self._failed_aggregations = 0
                 fault = "the wrapped strategy returned no model" if result.model is None else None
+                if result.has_undone:
+                    # Unpaid, the same members come back, and show if the first model was better.
+                    fault = protocol.UNDONE
             except protocol.MisuseError as error:
                 if not self.state.tally["trained"]:
                     raise FederationError(str(error)) from None
@@ -165,18 +184,15 @@ class Round:
         screened |= {node_id: outlier for node_id, factor in result.discounts.items() if not factor}
 
         # 6. Record.
-        weights = _weights(screened)
         members = self._outcomes(screened)
         self._judge(members)
-        has_the_mix = needs.keeps_the_mix and not any(result.discounts.values())
-        self._book(
-            members,
-            weights,
-            result.discounts,
-            fault,
-            needs.keeps_the_mix,
-            has_the_mix and self._is_as_planned(screened),
+        counting = _Counting(
+            planned=_weights(screened),
+            factors=np.array([result.discounts.get(node_id, 1) for node_id in screened]),
+            is_known=needs.keeps_the_mix,
+            is_on_quota=self._is_as_planned(screened),
         )
+        self._book(members, counting, fault)
         return result
 
     def evaluators(self, needs: Needs) -> list[NodeId]:
@@ -232,14 +248,8 @@ class Round:
             members = self._outcomes(dict.fromkeys(self._open.quotas, _SILENCE))
             if self._deadline:
                 self._deadline.note_lost_round(members, self._current.totals)
-            self._book(
-                members,
-                np.zeros(len(members)),
-                {},
-                _NEVER_AGGREGATED,
-                is_weighted=False,
-                is_verified=False,
-            )
+            nothing = np.zeros(len(members))
+            self._book(members, _Counting(nothing, nothing), _NEVER_AGGREGATED)
 
     @property
     def _current(self) -> _Open:
@@ -314,11 +324,11 @@ class Round:
                 even_out(updates, opened.quotas, plan.target)
             return
         places = [opened.places[node_id] for node_id in updates]
-        weights, quotas = plan.weights[places], plan.quotas[places]
-        if places != list(range(opened.members)) and not needs.is_summed:
-            weights = toward_mix(weights, quotas, opened.claims.mix)
-        shares = opened.claims.shares[plan.clients[places]]
-        standings = self._accounts.standings(weights, shares, quotas)
+        # A secure sum has been taken with the planned weights.
+        keeps_weights = needs.is_summed or places == list(range(opened.members))
+        standings = self._accounts.standings(
+            plan, opened.claims, places, keeps_weights=keeps_weights
+        )
         for update, standing in zip(updates.values(), standings, strict=True):
             update.standing = standing
 
@@ -369,19 +379,8 @@ class Round:
         if successes:
             self.census.health.note_sign_of_life()
 
-    def _book(
-        self,
-        members: list[MemberOutcome],
-        weights: Floats,
-        discounts: Mapping[NodeId, float],
-        fault: str | None,
-        is_weighted: bool,
-        is_verified: bool,
-    ) -> None:
-        """Move the selection on, and report. With a ``fault``, no update has reached the model.
-
-        The ``discounts`` are those by which the wrapped strategy has scaled some weights down.
-        """
+    def _book(self, members: list[MemberOutcome], counting: _Counting, fault: str | None) -> None:
+        """Move the selection on, and report. With a ``fault``, no update has reached the model."""
         state, opened, self._open = self.state, self._current, None
         plan, width = opened.plan, state.histograms.shape[1]
         rows = np.array([state.rows[member.client] for member in members])
@@ -393,34 +392,38 @@ class Round:
         had_turn = plan.state.last_turn[plan.clients] == plan.state.round
         booked = drawn * (fault is None)
         state.selection = advance(state.selection, rows, booked, had_turn, plan.state.decay)
-
         if opened.claims and fault is None:
             # In full, or a node whose gradient is always scaled down would claim ever more.
-            self._accounts.book(self._seating.inputs(), rows, weights, drawn)
+            self._accounts.book(self._seating.inputs(), rows, counting.planned, drawn)
 
-        weights = weights * [discounts.get(node_id, 1) for node_id in opened.quotas]
-        counted = weighted_cells(weights, drawn).sum(axis=0)
-        if opened.claims and counted.any():
-            counted *= sum(member.samples for member in members) / counted.sum()
-        elif weights.any():
-            weights /= weights.sum()
-        if fault is None and is_weighted:
-            members = [replace(m, weight=w) for m, w in zip(members, weights.tolist(), strict=True)]
-        target = widen(opened.target, width)
-        pooled = counted * (target > 0)  # changed data may have classes outside the target
-        self.journal.note_outcome(
-            replace(
-                opened.report,
-                status="trained" if fault is None else "failed",
-                cause=fault,
-                outcomes=tuple(members),
-                replied=tuple(m.client for m in members if m.status == "trained"),
-                class_samples=tuple(round(count) * (fault is None) for count in counted.tolist()),
-                realised_kld=kld(pooled, target) if pooled.any() else None,
-                verified=is_verified and fault is None,
-            )
-        )
+        self.journal.note_outcome(_reported(opened, members, drawn, counting, fault))
         self.journal.check_turns(self._seating.inputs)
+
+
+def _reported(
+    opened: _Open, members: list[MemberOutcome], drawn: Ints, counting: _Counting, fault: str | None
+) -> RoundReport:
+    """Return the report of a round in which the members have drawn these samples."""
+    weights = counting.planned * counting.factors
+    counted = weighted_cells(weights, drawn).sum(axis=0)
+    if opened.claims and counted.any():
+        counted *= sum(member.samples for member in members) / counted.sum()
+    elif weights.any():
+        weights /= weights.sum()
+    if fault is None and counting.is_known:
+        members = [replace(m, weight=w) for m, w in zip(members, weights.tolist(), strict=True)]
+    target = widen(opened.target, len(counted))
+    pooled = counted * (target > 0)  # changed data may have classes outside the target
+    return replace(
+        opened.report,
+        status="trained" if fault is None else "failed",
+        cause=fault,
+        outcomes=tuple(members),
+        replied=tuple(member.client for member in members if member.status == "trained"),
+        class_samples=tuple(round(count) * (fault is None) for count in counted.tolist()),
+        realised_kld=kld(pooled, target) if pooled.any() else None,
+        verified=counting.is_verified and fault is None,
+    )
 
 
 def _weights(screened: Screened) -> Floats:

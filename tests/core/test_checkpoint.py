@@ -139,9 +139,9 @@ def test_a_mismatch_is_named_and_changes_nothing(path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    header = json.dumps({"kind": "flwr-kldselect checkpoint", "format": 4}).encode()
+    header = json.dumps({"kind": "flwr-kldselect checkpoint", "format": 5}).encode()
     np.savez(path, header=np.frombuffer(header, np.uint8))
-    with pytest.raises(CheckpointError, match=r"format 4.*upgrade"):
+    with pytest.raises(CheckpointError, match=r"format 5.*upgrade"):
         make_strategy().load_checkpoint(path)
 
 

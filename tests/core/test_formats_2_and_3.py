@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import (
     DifferentialPrivacyServerSideAdaptiveClipping as AdaptiveClipping,
 )
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM
-from linear_nodes import nodes, train, two_calls
+from linear_nodes import cross_entropy, nodes, train, two_calls
 
 from flwr_kldselect import Oort, ServerShampoo
 
@@ -113,9 +113,21 @@ def test_the_momenta_and_factors_of_format_2_come_back():
 
 
 def test_a_run_of_one_step_comes_back(tmp_path):
-    """The sample is this run after round 3."""
+    """The sample is this run after round 3, in which every member counted by its quota."""
     sample = shutil.copy(DATA / "format-3" / "checkpoint-one-step.npz", tmp_path)
-    resumed = train(nodes(), 8, strategy=(strategy := two_calls(max_clients=4)), checkpoint=sample)
-    assert list(strategy.plans) == [4, 5, 6, 7, 8]
-    unbroken = train(nodes(), 8, strategy=two_calls(max_clients=4))
-    np.testing.assert_allclose(resumed[0], unbroken[0], atol=1e-6)
+    strategy = two_calls(max_clients=4)
+    stored = strategy.load_checkpoint(sample).to_numpy_ndarrays()
+    state = strategy.strategy.state_dict()
+    assert state["baseline"]["loss"][0] == pytest.approx(np.log(4), abs=0.01)
+    assert state["size"][:2] == (0.05, 1)
+    assert all(momentum.any() for momentum, *_ in state["tracks"].values())
+    assert set(state["tracks"]["0"][1]) == {"0:4/left", "0:6/right"}
+
+    for rounds in (5, 8):  # the second resumes from today's format
+        strategy = two_calls(max_clients=4)
+        resumed = train(nodes(), rounds, strategy=strategy, checkpoint=sample)
+    assert list(strategy.plans) == [6, 7, 8]
+    assert {member.limit for member in strategy.plans[8].outcomes} == {128}
+    assert abs(strategy.logit_offsets("federation")).max() < 0.01
+    losses = [cross_entropy(model, np.arange(800))[1] for model in (stored, resumed)]
+    assert losses[1] < losses[0]

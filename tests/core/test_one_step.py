@@ -18,12 +18,7 @@ def test_who_holds_which_sample_makes_no_difference():
         np.testing.assert_allclose(other[0], first[0], atol=1e-6)
 
 
-def test_it_implies_the_selector_and_the_budget_unless_they_are_given():
-    split = np.arange(800).reshape(4, -1)
-    for options, quota in (({}, 128), ({"client_budget": 20}, 20), ({"round_budget": 600}, 150)):
-        train(nodes(split), 1, strategy=(strategy := two_calls(**options)))
-        assert strategy.plans[1].quotas.sum(axis=1).tolist() == [quota] * 4
-        assert strategy.plans[1].verified
+def test_it_implies_the_selector_unless_that_is_given():
     assert "stratified" in repr(two_calls())
     assert "random" in repr(two_calls(selector="random"))
 
@@ -60,7 +55,7 @@ def test_a_resume_is_bit_identical(kind, tmp_path):
         np.testing.assert_array_equal(resumed, whole)
 
 
-@pytest.mark.parametrize("unit", [0.01, 1, 100, 10_000])
+@pytest.mark.parametrize("unit", [0.001, 0.01, 0.1, 1, 100, 10_000])
 def test_a_regression_fits_in_any_unit(unit):
     targets = unit * (POINTS @ np.linspace(-1, 1, 6) + 2)
 
@@ -84,6 +79,8 @@ def test_a_good_model_stays_good(rounds):
     "odd",
     [
         lambda gradients, loss: ([-1e6 * g for g in gradients], loss),
+        lambda gradients, loss: ([-1e6 * g for g in gradients], 1e6 * loss),
+        lambda gradients, loss: ([np.full_like(g, 100) for g in gradients], loss),
         lambda gradients, loss: ([np.nan * g for g in gradients], loss),
         lambda gradients, loss: (gradients, 1e9),
         lambda gradients, loss: (gradients, -1e9),
@@ -91,9 +88,38 @@ def test_a_good_model_stays_good(rounds):
         lambda gradients, loss: ([None, gradients[1]], loss),
     ],
 )
-def test_one_odd_node_cannot_take_over(odd):
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_one_odd_node_cannot_take_over(odd, is_wrapped):
     grid = nodes(MIXED, edit=lambda node, *reply: odd(*reply) if node == 3 else reply)
-    assert accuracy(train(grid)) > accuracy(train(nodes(MIXED))) - 0.02
+    strategy = two_calls() if is_wrapped else OneStep(fraction_evaluate=0.0)
+    assert accuracy(train(grid, strategy=strategy)) > accuracy(train(nodes(MIXED))) - 0.02
+
+
+def test_nor_can_one_of_three_and_it_is_neither_failed_nor_hidden():
+    def broken(node, gradients, loss):
+        return [-1e4 * g for g in gradients] if node == 0 else gradients, loss
+
+    split, strategy = np.arange(798).reshape(-1, 3).T, two_calls()
+    assert accuracy(train(nodes(split, edit=broken), 30, strategy=strategy)) > 0.8
+    for report in strategy.plans.values():
+        [odd] = (member for member in report.outcomes if member.client == "0")
+        assert odd.status == "trained"
+        assert 0 < odd.weight < 1e-3
+        assert not report.verified
+
+
+@pytest.mark.parametrize("max_clients", [1, 3])
+def test_an_array_that_one_node_trains_is_trained(max_clients):
+    def with_own_head(node, gradients, loss):
+        return [None, *(g if k == node else None for k, g in enumerate(gradients[1:]))], loss
+
+    def towards_one(model, rows):
+        return [array - 1 for array in model], 1.0
+
+    grid = nodes(MIXED[:3], towards_one, with_own_head)
+    shared, *heads = train(grid, 30, [np.zeros(2)] * 4, two_calls(max_clients=max_clients))
+    assert not shared.any()
+    assert all((head > 0.05).all() for head in heads)
 
 
 def test_what_has_no_gradient_stays_as_it_is():

@@ -160,19 +160,47 @@ def test_its_own_aggregation_gets_the_replies_that_it_would_get_alone(metrics, w
 
 
 class Saving(FedAvg):
+    calls = 0
+
     def aggregate_train(self, server_round, replies):
+        self.calls += 1
         self.latest, metrics = super().aggregate_train(server_round, replies)
         return self.latest, metrics
 
 
 @pytest.mark.parametrize(
-    "odd", [model(w=5), model(v=3), ArrayRecord({"w": Array(np.full(3, np.nan))})]
+    ("odd", "lost_rounds"),
+    [(model(w=5), 1), (model(v=3), 1), (ArrayRecord({"w": Array(np.full(3, np.nan))}), 0)],
 )
-def test_one_odd_node_cannot_stop_or_ruin_a_subclass_that_passes_replies_on(odd):
+def test_one_odd_node_cannot_stop_or_ruin_a_subclass_that_passes_replies_on(odd, lost_rounds):
+    """It is called once a round, so it costs a round to learn that it cannot take a misfit."""
     strategy = make_strategy(Saving(fraction_evaluate=0.0))
     grid = federation(lambda k, content: k or content.update({"arrays": odd}))
-    assert values(strategy.start(grid, model(w=3), 5).arrays) == {"w": pytest.approx([5] * 3)}
+    result = strategy.start(grid, model(w=3), 5)
+    assert values(result.arrays) == {"w": pytest.approx([5 - lost_rounds] * 3)}
+    assert strategy.strategy.calls == 5
     assert sorted(strategy.plans[1].replied) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"strategy": "cosine", "discounts": [0.9, 0.5]},
+        {"strategy": FedAvg, "discounts": {2: 0}},
+        {"state_dict": {"w": 1}, "load_state_dict": True},
+        {"server_opt": "adam", "train_loss_key": "mine", "num_malicious_nodes": None},
+        {"fraction_fit": None, "min_fit_clients": "auto", "min_evaluate_clients": [3]},
+    ],
+)
+def test_its_attributes_may_have_any_name(attributes, tmp_path):
+    for rounds in (1, 2):
+        inner = Saving(fraction_evaluate=0.0)
+        vars(inner).update(attributes)
+        strategy = make_strategy(inner)
+        result = strategy.start(federation(), model(w=1), rounds, checkpoint=tmp_path / "run")
+    assert values(result.arrays) == {"w": [2]}
+    assert len(strategy.plans[2].replied) == 4
+    assert {name: getattr(inner, name) for name in attributes} == attributes
 
 
 def test_a_round_for_which_it_writes_no_message_is_skipped():

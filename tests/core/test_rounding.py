@@ -81,12 +81,16 @@ def test_serialised_messages_shrink_and_the_report_counts_them(tmp_path):
 
         def measure(message):
             down, reply = message_to_proto(message).ByteSize(), deliver(message)
-            if message.metadata.message_type == "train":
+            # In round 1 it is not yet known which arrays are trained, so none is rounded.
+            if (
+                message.metadata.message_type == "train"
+                and message.content["config"]["server-round"] == 2
+            ):
                 seen[:] += down, message_to_proto(reply).ByteSize()
             return reply
 
         grid.deliver = measure
-        report = fit(grid, 1, **options)[1].plans[1]
+        report = fit(grid, 2, **options)[1].plans[2]
         assert [report.bytes_down, report.bytes_up] == pytest.approx(seen, rel=0.04)
         return seen
 
@@ -108,6 +112,21 @@ def test_it_learns_as_well_and_the_servers_model_stays_exact():
     np.testing.assert_array_equal(train(frozen, 2, first, two_calls(bits=4))[0], first[0])
 
 
+@pytest.mark.parametrize("bits", [None, 4])
+def test_what_is_not_trained_reaches_the_nodes_exactly(bits):
+    table, seen = 30_000 + VALUES, []
+
+    def beside_a_table(model, rows):
+        seen.append(model[2])
+        gradients, loss = objective(model[:2], rows)
+        return [*gradients, None], loss
+
+    model = [np.zeros((4, 3000), np.float32), np.zeros(4, np.float32), table]
+    train(nodes(SKEWED, beside_a_table), 3, model, two_calls(bits=bits))
+    assert len(seen) == 24
+    assert all(np.array_equal(one, table) for one in seen)
+
+
 def test_a_resume_is_bit_identical(tmp_path):
     fit(checkpoint=tmp_path / "run", on_round=lambda report: report.server_round == 2, bits=8)
     np.testing.assert_array_equal(fit(checkpoint=tmp_path / "run", bits=8)[0][0], fit(bits=8)[0][0])
@@ -124,7 +143,7 @@ def test_the_apps_own_mods_and_secure_sums_see_plain_arrays():
     masked, strategy = fit(grid, 2, secure_sum=True)
     plain, _ = fit(nodes(MIXED[:3], objective), 2, bits=(32, 16))
     np.testing.assert_allclose(masked[0], plain[0], atol=1e-5)
-    assert strategy.plans[1].bytes_down < 0.75 * 3 * 48_000 < strategy.plans[1].bytes_up
+    assert strategy.plans[2].bytes_down < 0.75 * 3 * 48_000 < strategy.plans[2].bytes_up
 
 
 @pytest.mark.parametrize(

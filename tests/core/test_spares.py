@@ -89,6 +89,14 @@ def test_a_late_reply_is_thrown_away_and_its_node_comes_back():
     assert first_array(result).sum() == pytest.approx(8)
 
 
+def test_the_slower_half_is_waited_for_in_every_third_of_its_turns():
+    grid = Delaying([[50] * 4] * 8, dict.fromkeys(range(4, 8), 1))
+    run(strategy := make_strategy(spare_clients=4), grid, 9)
+    for slow in range(4, 8):
+        turns = [statuses(report)[slow] for report in strategy.plans.values()]
+        assert turns == ["spare", "spare", "trained"] * 3
+
+
 def test_nobody_is_waited_for_who_cannot_bring_what_is_missing():
     grid = Delaying(one_class_each(8), {5: 10**9})
     grid.faults = {(0, "train"): GONE, (4, "train"): GONE}

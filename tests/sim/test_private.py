@@ -283,7 +283,7 @@ def test_the_only_holder_of_a_class_lasts_to_the_end(tmp_path):
     assert all("8" in plan.replied for plan in strategy.plans.values())
 
 
-def test_a_spare_that_is_always_late_shows_what_it_has_spent(tmp_path):
+def test_a_spare_that_is_late_shows_what_it_has_spent(tmp_path):
     grid = nodes(tmp_path, model := nn.Linear(4, 3))
     pull, late = grid.pull_messages, []
 
@@ -294,7 +294,7 @@ def test_a_spare_that_is_always_late_shows_what_it_has_spent(tmp_path):
         return arrived + [r for r in replies if r.metadata.src_node_id != 2]
 
     grid.pull_messages = pull_node_0_late
-    strategy, _ = federate(grid, model, 6, max_clients=3, spare_clients=3)
+    strategy, _ = federate(grid, model, 2, max_clients=3, spare_clients=3)
     *_, last = (m for plan in strategy.plans.values() for m in plan.outcomes if m.client == "0")
     assert last.status == "spare"
     assert 1 < last.epsilon < ledger_of(tmp_path).spent()

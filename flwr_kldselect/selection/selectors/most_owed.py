@@ -7,6 +7,8 @@ from flwr_kldselect.selection.request import Cohort, SelectionRequest
 from flwr_kldselect.selection.selectors.seats import list_length, seat
 from flwr_kldselect.selection.waiting_line import largest
 
+# A class is rare under this part of an even share.
+_RARE = 0.5
 # A client brings a class if that is this share of its claim, which a usual quota then shows.
 _VISIBLE_SHARE = 1 / 128
 
@@ -14,19 +16,23 @@ _VISIBLE_SHARE = 1 / 128
 def most_owed(request: SelectionRequest, claims: Floats, first: Ints) -> Cohort:
     """Seat ``first``, and then those who are owed most of what the round lacks.
 
-    A rare class is owed little, so up to half of the seats go to holders of classes that would
+    A rare class is owed little, so up to half of the seats go to holders of those that would
     otherwise be missing. Its gradient is then in every round, and its weight stays small.
     """
     rows = request.rng.permutation(request.candidates)
     totals = claims.sum(axis=1)
     listed = rows[largest(totals[rows], list_length(request))]
+    is_rare = (request.target > 0) & (request.target < _RARE / np.count_nonzero(request.target))
     fixed = first
     room = min(request.max_clients // 2, request.max_clients - len(first))
     while True:
         scored = np.concatenate([fixed, listed[~np.isin(listed, fixed)]])
         cohort = scored[seat(request, claims[scored], np.ones(len(scored)), len(fixed))]
-        is_lacking = (request.target > 0) & ~_brings(claims[cohort], totals[cohort]).any(axis=0)
-        holders = rows[_holders(claims[np.ix_(rows, is_lacking)], totals[rows], room)]
+        is_lacking = is_rare & ~_brings(claims[cohort], totals[cohort]).any(axis=0)
+        lacking = claims[np.ix_(rows, is_lacking)]
+        # In rounds of the class's own share, so that the rarest class has its turn like any other.
+        arrears = lacking * _brings(lacking, totals[rows]) / request.target[is_lacking]
+        holders = rows[_covering(arrears, room)]
         if not len(holders):
             return Cohort(cohort)
         fixed = np.concatenate([fixed, holders])
@@ -37,9 +43,8 @@ def _brings(claims: Floats, totals: Floats) -> Mask:
     return claims > _VISIBLE_SHARE * totals[:, None]
 
 
-def _holders(claims: Floats, totals: Floats, most: int) -> list[int]:
-    """Return the places of a few rows that bring these classes, those that are owed most."""
-    merits = claims * _brings(claims, totals) / claims.sum(axis=0).clip(1e-300)
+def _covering(merits: Floats, most: int) -> list[int]:
+    """Return the places of up to so many rows that cover the columns, the best first."""
     places: list[int] = []
     while len(places) < most and merits.any():
         best = int(merits.sum(axis=1).argmax())

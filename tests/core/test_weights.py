@@ -1,0 +1,158 @@
+"""Under ``OneStep``, each node counts by the data that it holds, and everyone is heard."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord
+from flwr.clientapp import ClientApp
+from linear_nodes import two_calls
+from random_fleets import Fleet
+
+from flwr_kldselect import Cohort, QuotaSampler, gradient_reply, label_source, secure_sum_mod
+from flwr_kldselect.cli.main import main
+from flwr_kldselect.sim.local_grid import LocalGrid
+
+LIMITS = {
+    "nothing": {},
+    "a client's budget": {"client_budget": 16},
+    "a round's budget": {"round_budget": 100},
+    "the seats": {"max_clients": 2},
+    "a deadline": {"round_deadline": 1},
+    "a cap on turns": {"max_participation": 0.4},
+    "spares": {"max_clients": 2, "spare_clients": 2},
+    "dropouts": {"dropout": 0.3},
+}
+
+
+def counted(strategy, shape):
+    """Return each node's share of each class in all of the run's weight."""
+    cells = np.zeros(shape)
+    for report in strategy.plans.values():
+        for member, quota in zip(report.outcomes, report.quotas, strict=True):
+            cells[int(member.client)] += (member.weight or 0) * quota / quota.sum()
+    return cells / cells.sum()
+
+
+@pytest.mark.parametrize("target", ["federation", "uniform"])
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_run_finds_the_centralised_optimum_whatever_limits_the_nodes(limit, seed, target):
+    options = dict(LIMITS[limit])
+    fleet = Fleet([seed, len(target), list(LIMITS).index(limit)], options.pop("dropout", 0))
+    model, strategy = fleet.train(80, target=target, **options)
+    misplaced = abs(counted(strategy, fleet.counts.shape) - fleet.shares(target)).sum() / 2
+    assert misplaced < 0.05
+    assert fleet.gap(model, target) < 0.08
+
+
+def test_so_it_does_under_secure_sums():
+    masked, strategy = Fleet(1, mods=[secure_sum_mod]).train(3, client_budget=16, secure_sum=True)
+    plain, _ = Fleet(1).train(3, client_budget=16)
+    np.testing.assert_allclose(masked, plain, atol=1e-5)
+    assert all(report.verified for report in strategy.plans.values())
+
+
+def sites(counts, is_up=lambda node, number: True):
+    """Return nodes with these histograms, whose gradient is always the same."""
+    labels = [np.repeat(np.arange(len(row)), row) for row in counts]
+    app = ClientApp()
+    label_source(app)(lambda context: labels[context.node_id - 2])
+
+    @app.train()
+    def train(message, context):
+        node = context.node_id - 2
+        assert is_up(node, message.content["config"]["server-round"]), "the link is down"
+        samples = len(QuotaSampler(message, labels[node]))
+        return gradient_reply(message, [np.ones(2)], 1 + node / 100, samples)
+
+    grid = LocalGrid(app)
+    for node in range(len(counts)):
+        grid.add_node(node + 2, {"partition-id": node})
+    return grid
+
+
+def played(grid, rounds, **options):
+    strategy = two_calls(**options)
+    strategy.start(grid, ArrayRecord([np.zeros(2)]), rounds)
+    return strategy
+
+
+def by_node(report, attribute):
+    members = sorted(report.outcomes, key=lambda member: int(member.client))
+    return [getattr(member, attribute) for member in members]
+
+
+UNEQUAL = [[4700, 4700], [250, 250], [50, 50]]
+
+
+@pytest.mark.parametrize(
+    ("options", "samples"),
+    [
+        ({}, [1185, 63, 32]),
+        ({"max_clients": 3}, [1185, 63, 32]),
+        ({"max_clients": 40}, [4813, 256, 51]),
+        ({"round_budget": 200}, [136, 32, 32]),
+        ({"client_budget": 200}, [200, 200, 100]),
+        ({"selector": "random"}, [1185, 63, 32]),
+    ],
+)
+def test_the_budget_decides_the_samples_and_the_data_the_weights(options, samples):
+    report = played(sites(UNEQUAL), 1, **options).plans[1]
+    assert by_node(report, "samples") == samples
+    assert by_node(report, "weight") == pytest.approx([0.94, 0.05, 0.01])
+    assert report.train_metrics["train_loss"] == pytest.approx(1 + 0.05 / 100 + 0.01 / 50)
+    assert report.verified
+
+
+def test_a_selectors_own_quotas_are_kept():
+    class TenEach:
+        def choose(self, request):
+            return Cohort(request.candidates, np.full((3, 2), 5))
+
+    report = played(sites(UNEQUAL), 1, selector=TenEach()).plans[1]
+    assert by_node(report, "samples") == [10, 10, 10]
+    assert by_node(report, "weight") == pytest.approx([0.94, 0.05, 0.01])
+
+
+def test_small_sites_do_not_stand_in_for_a_large_one_that_is_paid_when_it_is_back():
+    plans = played(sites(UNEQUAL, lambda node, number: node or number != 2), 3).plans
+    assert by_node(plans[2], "weight") == pytest.approx([0, 0.05, 0.01], rel=0.05)
+    assert by_node(plans[3], "weight") == pytest.approx([1.88, 0.05, 0.01], rel=0.05)
+
+
+def test_a_node_that_was_down_for_long_cannot_claim_it_all():
+    plans = played(sites([[50, 50]] * 4, lambda node, number: node or number > 40), 90).plans
+    weights = [m.weight for report in plans.values() for m in report.outcomes if m.client == "0"]
+    assert max(weights) == pytest.approx(8 / 4)
+
+
+@pytest.mark.parametrize("seats", [2, 5])
+def test_a_rare_class_is_in_every_round_and_keeps_its_share(seats):
+    counts = [[80, 80], *[[4000, 0]] * 9]
+    strategy = played(sites(counts), 30, max_clients=seats)
+    assert all(report.quotas[:, 1].sum() >= 8 for report in strategy.plans.values())
+    assert counted(strategy, (10, 2))[0, 1] == pytest.approx(80 / 36_160, rel=0.2)
+    # By the samples that were drawn, the model would seem to have met far too many positives.
+    assert abs(np.ptp(strategy.logit_offsets("federation"))) < 0.2
+
+
+def test_a_stray_label_earns_no_seat():
+    plans = played(sites([[999, 1], *[[1000, 0]] * 9]), 20, max_clients=2).plans
+    assert sum("0" in report.clients for report in plans.values()) == 4
+
+
+def test_rounds_are_full_with_a_thousand_classes():
+    strategy = played(sites(20 * np.repeat(np.eye(100, dtype=int), 10, axis=1)), 10)
+    assert {report.quotas.sum() for report in strategy.plans.values()} == {1280}
+    assert np.sum([report.class_samples for report in strategy.plans.values()], axis=0).all()
+
+
+def test_the_log_and_its_report_show_the_weights(tmp_path):
+    played(sites(UNEQUAL), 2, client_budget=50, log=(log := tmp_path / "run.jsonl"))
+    logged = json.loads(log.read_text().splitlines()[1])["outcomes"]
+    assert sorted(member["weight"] for member in logged) == pytest.approx([0.01, 0.05, 0.94])
+    assert main(["report", str(log), "--out", str(tmp_path), "--no-plots"]) == 0
+    rows = csv.DictReader((tmp_path / "nodes.csv").read_text().splitlines())
+    assert [float(row["weight"]) for row in rows] == pytest.approx([0.94, 0.05, 0.01])
