@@ -239,7 +239,7 @@ def decode_seconds(value: object) -> float | None:
 def targets_per_sample(record: Mapping[str, object], samples: float) -> float:
     """Return how many targets a gradient is the mean of for each sample, by its ``PASS_RECORD``."""
     targets = record.get(TARGETS)
-    return targets / samples if type(targets) is int and targets >= 0 else 1.0
+    return targets / samples if type(targets) is int and targets >= 0 and samples else 1.0
 
 
 def decode_epsilon(work: Mapping[str, object]) -> float | None:

@@ -58,7 +58,7 @@ class KLDSelect(Strategy):
     ----------
     strategy : Strategy, optional
         Any strategy of ``flwr.serverapp.strategy``. The default is ``FedAvg()``.
-        With ``OneStep``, each node counts by the data that it holds. Unless you set them, the
+        With ``OneStep``, a member counts by the data that it holds. Unless you set them, the
         selector is then ``stratified``, and a round has 128 samples a seat and at least 1,280.
     max_clients, kld_threshold, selector, seed, min_clients, target, min_keep, \
 client_budget, round_budget, min_quota, oversampling, max_participation

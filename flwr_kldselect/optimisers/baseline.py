@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flwr_kldselect.optimisers.arrays import Arrays
-from flwr_kldselect.optimisers.outliers import LIMIT
+from flwr_kldselect.optimisers.outliers import LIMIT, upper_quartile
 from flwr_kldselect.optimisers.pool import Contribution, shares_of
 
 # How far a node's loss is from the mean, as a share of it, until several nodes have shown that.
@@ -61,8 +61,12 @@ def pooled_loss(nodes: Sequence[Contribution]) -> Loss:
     """Return the loss on the pooled samples. It varies with the draws, and with who is absent."""
     shares = shares_of(nodes)
     losses = np.array([node.loss for node in nodes])
-    second_largest = np.sort(abs(losses))[-2:][0]
-    is_ordinary = abs(losses) <= LIMIT * second_largest
+    usual = LIMIT * np.sort(abs(losses))[-2:][0]
+    is_ordinary = abs(losses) <= usual
+    # A true loss grows at most with its gradient's square, so a wrong one cannot size the step.
+    norms = np.array([node.norm for node in nodes])
+    most = usual * np.maximum(1, norms / (upper_quartile(norms) or math.inf)) ** 2
+    losses = losses.clip(-most, most) if usual else losses
     trimmed = float(np.average(losses[is_ordinary], weights=shares[is_ordinary]))
 
     # Nodes tell only means, so a sample's loss is taken to vary by as much as it is large.

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Self, cast
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
@@ -23,10 +24,13 @@ from flwr_kldselect.optimisers.keywords import declares_keywords
 from flwr_kldselect.optimisers.step_size import Size, growth_for
 from flwr_kldselect.optimisers.strategies import AggregateFn, FedAvgKeywords
 
-# The factor on the rate when steps are undone, and when it is too late for that.
-_AFTER_UNDO, _WHILE_WORSE = 0.25, 0.5
+# The factor on the rate when steps are undone.
+_AFTER_UNDO = 0.25
+# Stands for the samples that the nodes hold, where no KLDSelect has asked them.
+_PLENTY = 1e9
 # The share of the past in a usual round's weight.
 _WEIGHT_MEMORY = 0.8
+_OTHER_REFERENCE = f"{protocol.NEEDS_REFERENCE}, and the nodes' differ"
 
 
 @dataclass
@@ -149,22 +153,25 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         found = self._contributions(replies, model)
         if not found:
             return None, None
-        nodes = list(found.values())
 
         # All that can fail comes before the memory moves on.
+        found = self._with_one_reference(found)
+        nodes = list(found.values())
         metrics = self._metrics(found)
         statistics = pool.medians([node.part(protocol.STATISTICS) for node in nodes])
-        pool.check_one_reference(nodes, statistics)
         buffers = pool.medians([node.part(protocol.BUFFERS) for node in nodes])
         memory.reference = nodes[0].reference
         memory.blank = {name: model[name] for name in statistics}
 
         factors, memory.usual_norm = pool.discounts(nodes, memory.usual_norm)
         node_ids = [reply.metadata.src_node_id for reply in found]
-        self.discounts = {n: f for n, f in zip(node_ids, factors.tolist(), strict=True) if f < 1}
+        self.discounts |= {n: f for n, f in zip(node_ids, factors.tolist(), strict=True) if f < 1}
         loss = _loss_of(nodes)
-        if loss and self._is_damaged(loss, {**model, **statistics}, nodes[0].standing.held):
+        verdict = self._judge(loss, {**model, **statistics}) if loss else Verdict.UNCLEAR
+        if verdict is Verdict.WORSE and memory.baseline.model:
             return self._undo(), metrics
+        if verdict is Verdict.BETTER and memory.size:
+            memory.size = memory.size.scaled(growth_for(nodes[0].standing.held))
 
         changes = self._changes(model, nodes, factors, loss, server_round)
         memory.pending = changes if statistics else {}
@@ -216,8 +223,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         metrics = _metrics_of(reply)
         samples = metrics[self.weighted_by_key]
         how: Any = reply.content.config_records.get(protocol.PASS_RECORD, {})
-        # Without KLDSelect, a node's samples are all that it holds.
-        alone = protocol.Standing(weight=samples, rarity=0, share=samples / total, held=total)
+        alone = protocol.Standing(samples, rarity=0, share=samples / (total or 1), held=_PLENTY)
         return pool.Contribution(
             samples=samples,
             standing=protocol.Standing.found_in(how) or alone,
@@ -229,36 +235,47 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
             records=records,
         )
 
+    def _with_one_reference(
+        self, found: dict[Message, pool.Contribution]
+    ) -> dict[Message, pool.Contribution]:
+        """Refuse nodes that begin with different references. Later, leave out the odd few."""
+        odd = list(compress(found, pool.with_other_reference(list(found.values()))))
+        has_begun = bool(self._memory.blank)
+        if odd and (not has_begun or 2 * len(odd) >= len(found)):
+            raise protocol.MisuseError(_OTHER_REFERENCE)
+        for node_id in (reply.metadata.src_node_id for reply in odd):
+            logger.warning("OneStep: node %s is set aside: %s", node_id, _OTHER_REFERENCE)
+            self.discounts[node_id] = 0
+        return {reply: node for reply, node in found.items() if reply not in odd}
+
     def _metrics(self, found: Mapping[Message, pool.Contribution]) -> MetricRecord:
         """Aggregate the metrics, with the round's samples shared out as the weights are."""
-        nodes = list(found.values())
+        nodes, contents = list(found.values()), []
         weights = pool.shares_of(nodes) * sum(node.samples for node in nodes)
         for reply, weight in zip(found, weights.tolist(), strict=True):
-            _metrics_of(reply)[self.weighted_by_key] = weight
+            weighted = {
+                name: MetricRecord({**record, self.weighted_by_key: weight})
+                for name, record in reply.content.metric_records.items()
+            }
+            contents.append(RecordDict({**reply.content, **weighted}))
         aggregate = cast("AggregateFn", self.train_metrics_aggr_fn)  # FedAvg has set its default
-        return aggregate([reply.content for reply in found], self.weighted_by_key)
+        return aggregate(contents, self.weighted_by_key)
 
-    def _is_damaged(self, loss: Loss, model: Arrays, held: float) -> bool:
-        """Fit the rate to the loss on this model, and tell whether to return to the first."""
+    def _judge(self, loss: Loss, model: Arrays) -> Verdict:
+        """Compare the loss on this model with the first model's."""
         memory = self._memory
         verdict = memory.baseline.judge(loss, model)
         if verdict is Verdict.WORSE and memory.size and memory.size.is_least:
             # Such small steps are not to blame: these nodes' samples are harder than the first.
             memory.baseline.loss = loss
-            return False
-        is_damaged = verdict is Verdict.WORSE and bool(memory.baseline.model)
-        factors = {
-            Verdict.WORSE: _AFTER_UNDO if is_damaged else _WHILE_WORSE,
-            Verdict.UNCLEAR: 1,
-            Verdict.BETTER: growth_for(held),
-        }
-        memory.size = memory.size and memory.size.scaled(factors[verdict])
-        return is_damaged
+            return Verdict.UNCLEAR
+        return verdict
 
     def _undo(self) -> ArrayRecord:
         """Return the first model. Its loss is measured anew, in case it was low by chance."""
         memory, first = self._memory, self._memory.baseline.model
         memory.tracks, memory.pending, memory.baseline = {}, {}, Baseline()
+        memory.size = memory.size and memory.size.scaled(_AFTER_UNDO)
         self.has_undone = True
         logger.info("OneStep: %s", protocol.UNDONE)
         return ArrayRecord({name: Array(array) for name, array in first.items()})

@@ -66,23 +66,26 @@ def shares_of(nodes: Sequence[Contribution]) -> Values:
 def discounts(nodes: Sequence[Contribution], usual: float) -> tuple[Values, float]:
     """Return what to multiply each gradient by, and the usual norm for the next round.
 
-    Each node has a *say*: its weight, but at least an equal part of the round, and up to as much
-    as the others together if it alone brings a class, whose gradient is large by right. One that
-    pulls far harder than its say allows is scaled down to pull as an ordinary node would.
+    A node's pull is its gradient's norm times its share. One that alone brings a class may pull
+    as hard as the others together, since its gradient is large by right. A node that pulls far
+    harder than that or its share explains is scaled down to half of an ordinary member's pull,
+    which leaves a small site a say, and lets even one sound node outweigh a broken one.
     """
     norms = np.array([node.norm for node in nodes])
     shares = shares_of(nodes)
     rarities = np.array([node.standing.rarity for node in nodes])
-    says = np.maximum(np.maximum(shares, 1 / len(nodes)), rarities)
-
-    # A mean over fewer samples is longer, and that is no fault.
-    samples = np.array([node.samples for node in nodes])
-    leeways = np.maximum(1, np.median(samples) / samples)
-    ordinary = upper_quartile(norms)
     pulls = shares * norms
-    is_odd = pulls > LIMIT * says * leeways * (max(usual, ordinary) or math.inf)
+    ordinary = upper_quartile(norms)
+
+    # A mean over fewer samples is longer, and so is the noise on it. That is no fault.
+    samples = np.array([node.samples for node in nodes])
+    powers = np.array([1 if node.noise else 0.5 for node in nodes])
+    leeways = np.maximum(1, np.median(samples) / samples) ** powers
+    explained = np.maximum(shares * leeways, rarities) * (max(usual, ordinary) or math.inf)
+    allowed = np.maximum(np.maximum(shares, 1 / len(nodes)) / 2, rarities) * (ordinary or usual)
+    is_odd = (pulls > LIMIT * explained) & (pulls > allowed)
     factors = np.ones(len(nodes))
-    factors[is_odd] = says[is_odd] * (ordinary or usual) / pulls[is_odd]
+    factors[is_odd] = allowed[is_odd] / pulls[is_odd]
     return factors, next_usual(usual, ordinary)
 
 
@@ -96,12 +99,15 @@ def medians(records: Sequence[Arrays]) -> dict[str, Values]:
     return found
 
 
-def check_one_reference(nodes: Sequence[Contribution], statistics: Arrays) -> None:
-    """Refuse a round in which BatchNorm had different references, and so the model differed."""
-    has_one_form = len({node.reference for node in nodes}) == 1
-    gaps = (_gap(node.part(protocol.STATISTICS), statistics) for node in nodes)
-    if not has_one_form or max(gaps) > _TOLERANCE:
-        raise protocol.MisuseError(f"{protocol.NEEDS_REFERENCE}, and the nodes' differ")
+def with_other_reference(nodes: Sequence[Contribution]) -> list[bool]:
+    """Tell which nodes' BatchNorm had another reference than most, and so was another model."""
+    [(form, _)] = Counter(node.reference for node in nodes).most_common(1)
+    statistics = [node.part(protocol.STATISTICS) for node in nodes]
+    usual = medians(statistics)
+    return [
+        node.reference != form or _gap(own, usual) > _TOLERANCE
+        for node, own in zip(nodes, statistics, strict=True)
+    ]
 
 
 def _gap(own: Arrays, usual: Arrays) -> float:

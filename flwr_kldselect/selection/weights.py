@@ -31,6 +31,7 @@ class Claims:
     table: Floats
     mix: Floats
     shares: Floats  # each client's share of the data
+    owed: Floats  # as ``table``, but negative where a client has been paid in advance
 
 
 def data_shares(histograms: Table, target: Floats) -> Floats:
@@ -39,14 +40,15 @@ def data_shares(histograms: Table, target: Floats) -> Floats:
 
 
 def claims_of(owed: Floats, shares: Floats) -> Claims:
-    """Return the claims of clients with these shares. What is owed may be negative."""
-    least = _LEAST_CLAIM * shares
-    table = np.maximum(owed, least) * (shares > 0)
+    """Return the claims of clients with these shares. Where there is no share, nothing is owed."""
+    own_shares, class_shares = shares.sum(axis=1), shares.sum(axis=0)
+    table = _LEAST_CLAIM * shares
+    np.maximum(table, owed, out=table)
     # One class's advance is set against another's arrears, or a client would be paid twice.
-    totals = np.maximum(owed.sum(axis=1), least.sum(axis=1))
+    totals = np.maximum(owed.sum(axis=1), _LEAST_CLAIM * own_shares)
     table *= (totals / table.sum(axis=1).clip(1e-300))[:, None]
-    mix = np.maximum(owed.sum(axis=0), least.sum(axis=0)) * shares.any(axis=0)
-    return Claims(table, mix / mix.sum(), shares.sum(axis=1))
+    mix = np.maximum(owed.sum(axis=0), _LEAST_CLAIM * class_shares)
+    return Claims(table, mix / mix.sum(), own_shares, owed)
 
 
 def quotas_for(
@@ -96,8 +98,10 @@ def _shared_out(budget: int, weights: Floats, least: int, limits: Ints) -> Ints:
         return limits
     floors = np.minimum(limits, max(least, min(_SMALL_QUOTA, budget // len(limits))))
     # The total rises piecewise linearly with the samples for each unit of weight.
-    corners = np.sort(np.concatenate([floors / weights, limits / weights]))
-    totals = np.clip(corners[:, None] * weights, floors, limits).sum(axis=1)
+    corners = np.concatenate([floors / weights, limits / weights])
+    order = np.argsort(corners)
+    corners, slopes = corners[order], np.concatenate([weights, -weights])[order].cumsum()
+    totals = floors.sum() + np.r_[0, np.cumsum(slopes[:-1].clip(0) * np.diff(corners))]
     exact = np.clip(np.interp(budget, totals, corners) * weights, floors, limits)
     sizes: Ints = np.floor(exact + 1e-9).astype(np.int64)
     sizes[np.argsort(sizes - exact, kind="stable")[: budget - sizes.sum()]] += 1

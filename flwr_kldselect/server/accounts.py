@@ -4,7 +4,7 @@ import numpy as np
 
 from flwr_kldselect.protocol import Standing
 from flwr_kldselect.selection.candidates import RoundInputs, round_target
-from flwr_kldselect.selection.counts import Floats, Ints, column_sums, row_sums
+from flwr_kldselect.selection.counts import Floats, Ints, column_sums, row_sums, widen
 from flwr_kldselect.selection.plan import Plan
 from flwr_kldselect.selection.weights import (
     Claims,
@@ -52,11 +52,11 @@ class Accounts:
         held = float(self._state.histograms.sum())
         return [Standing(*own, held) for own in zip(weights, rarities, shares, strict=True)]
 
-    def book(self, inputs: RoundInputs, rows: Ints, weights: Floats, drawn: Ints) -> None:
+    def book(self, claims: Claims, rows: Ints, weights: Floats, drawn: Ints) -> None:
         """Enter a round in which these rows drew these samples, and counted so much."""
         state = self._state
         payments = weighted_cells(weights, drawn)
-        owed = self._owed_with(self._shares(inputs))
+        owed = widen(claims.owed, drawn.shape[1])  # a reply may have brought a new class
         owed[rows] -= payments
         state.paid = self._paid_so_far() + payments.sum(axis=0)
         state.owed = owed
@@ -77,7 +77,8 @@ class Accounts:
         seats = min(options.seats, max(1, int(np.count_nonzero(own_shares))))
         usual_turns = np.maximum(own_shares, 1 / seats) / (options.max_participation or 1)
         excess = (owed.sum(axis=1) - _MOST_TURNS * usual_turns).clip(0)
-        owed -= shares * (excess / own_shares.clip(1e-300))[:, None]
+        over = np.flatnonzero(excess)
+        owed[over] -= shares[over] * (excess[over] / own_shares[over])[:, None]
         return owed
 
     def _paid_so_far(self) -> Floats:

@@ -180,7 +180,7 @@ class Round:
                     raise
                 logger.warning("KLDSelect: the wrapped strategy raised an error", exc_info=True)
                 fault = f"aggregation failed with {type(error).__name__}: {one_line(str(error))}"
-        outlier = Failure("its update is far larger than the other nodes'")
+        outlier = Failure("its update is far from the other nodes', as the server's log explains")
         screened |= {node_id: outlier for node_id, factor in result.discounts.items() if not factor}
 
         # 6. Record.
@@ -394,7 +394,7 @@ class Round:
         state.selection = advance(state.selection, rows, booked, had_turn, plan.state.decay)
         if opened.claims and fault is None:
             # In full, or a node whose gradient is always scaled down would claim ever more.
-            self._accounts.book(self._seating.inputs(), rows, counting.planned, drawn)
+            self._accounts.book(opened.claims, rows, counting.planned, drawn)
 
         self.journal.note_outcome(_reported(opened, members, drawn, counting, fault))
         self.journal.check_turns(self._seating.inputs)
