@@ -1,13 +1,25 @@
 """``OneStep`` and ``gradient_reply`` on linear models in NumPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from federation import Federation, make_strategy, one_class_each, run
 from flwr.app import Array, ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import FedAvg
-from linear_nodes import MIXED, POINTS, SKEWED, accuracy, blank, nodes, train, two_calls
+from linear_nodes import (
+    MIXED,
+    POINTS,
+    SKEWED,
+    accuracy,
+    blank,
+    cross_entropy,
+    nodes,
+    train,
+    two_calls,
+)
 
-from flwr_kldselect import FederationError, KLDSelect, OneStep
+from flwr_kldselect import FederationError, KLDSelect, OneStep, protocol
 
 
 def test_who_holds_which_sample_makes_no_difference():
@@ -25,7 +37,23 @@ def test_it_implies_the_selector_unless_that_is_given():
 
 def test_it_takes_the_length_from_start_with_or_without_the_plugin():
     alone = train(nodes(), strategy=OneStep(fraction_evaluate=0.0))
-    np.testing.assert_allclose(alone[0], train(nodes())[0], atol=1e-6)
+    told = train(nodes(), strategy=OneStep(num_rounds=15, fraction_evaluate=0.0))
+    np.testing.assert_allclose(alone[0], told[0], atol=1e-6)
+    wrapped = train(nodes(), strategy=two_calls(partial(OneStep, num_rounds=15)))
+    np.testing.assert_allclose(wrapped[0], train(nodes())[0], atol=1e-6)
+
+
+def test_without_the_plugin_a_small_batch_is_not_taken_for_a_small_data_set():
+    rng = np.random.default_rng(0)
+    grid = nodes(MIXED[:2], lambda model, rows: cross_entropy(model, rng.choice(rows, 8)))
+    grid.deliver = partial(reporting_8_samples, grid.deliver)
+    assert accuracy(train(grid, 20, strategy=OneStep(fraction_evaluate=0.0))) > 0.78
+
+
+def reporting_8_samples(deliver, message):
+    reply = deliver(message)
+    reply.content["metrics"]["num-examples"] = 8
+    return reply
 
 
 def test_a_loop_of_ones_own_needs_the_length():
@@ -95,17 +123,47 @@ def test_one_odd_node_cannot_take_over(odd, is_wrapped):
     assert accuracy(train(grid, strategy=strategy)) > accuracy(train(nodes(MIXED))) - 0.02
 
 
-def test_nor_can_one_of_three_and_it_is_neither_failed_nor_hidden():
+@pytest.mark.parametrize("factor", [-30, -300, -1e4])
+@pytest.mark.parametrize("cuts", [[400], [266, 533], [8, 404]])
+def test_nor_can_one_of_a_few_and_it_is_neither_failed_nor_hidden(cuts, factor):
     def broken(node, gradients, loss):
-        return [-1e4 * g for g in gradients] if node == 0 else gradients, loss
+        return [factor * g for g in gradients] if node == 0 else gradients, loss
 
-    split, strategy = np.arange(798).reshape(-1, 3).T, two_calls()
+    split, strategy = np.split(np.arange(800).reshape(4, -1).T.ravel(), cuts), two_calls()
     assert accuracy(train(nodes(split, edit=broken), 30, strategy=strategy)) > 0.8
     for report in strategy.plans.values():
         [odd] = (member for member in report.outcomes if member.client == "0")
         assert odd.status == "trained"
-        assert 0 < odd.weight < 1e-3
-        assert not report.verified
+        assert report.verified == (odd.weight == pytest.approx(cuts[0] / 800))
+    assert not strategy.plans[1].verified
+
+
+def test_a_wrong_loss_does_not_size_the_steps():
+    def wrong_loss(node, gradients, loss):
+        return gradients, 1e4 if node == 3 else loss
+
+    good = train(nodes(), 60)
+    sound, misled = (train(grid, 5, good) for grid in (nodes(MIXED), nodes(MIXED, edit=wrong_loss)))
+    assert np.linalg.norm(misled[0] - good[0]) < 1.5 * np.linalg.norm(sound[0] - good[0])
+
+
+def test_a_node_whose_statistics_go_astray_is_left_out_and_the_run_goes_on(warnings_logged):
+    def with_statistics(message, context, call_next):
+        reply = call_next(message, context)
+        if protocol.GRADIENT in reply.content:
+            is_odd = context.node_id == 2 and message.content["config"]["server-round"] == 3
+            variance = Array(np.full(2, 9.0 if is_odd else 2.0))
+            reply.content[protocol.STATISTICS] = ArrayRecord({"running_var": variance})
+        return reply
+
+    grid = nodes(
+        edit=lambda node, gradients, loss: ([*gradients, None], loss), mods=[with_statistics]
+    )
+    arrays = ArrayRecord({**ArrayRecord(blank()), "running_var": Array(np.ones(2))})
+    (strategy := two_calls()).start(grid, arrays, 4)
+    assert [len(report.replied) for report in strategy.plans.values()] == [8, 8, 7, 8]
+    assert {report.status for report in strategy.plans.values()} == {"trained"}
+    assert warnings_logged("node 2 is set aside: BatchNorm needs reference=")
 
 
 @pytest.mark.parametrize("max_clients", [1, 3])

@@ -53,11 +53,6 @@ def test_many_seats_cover_many_classes(selector):
         assert plan.kld < 0.1
 
 
-def test_a_round_is_filled_though_it_lacks_most_classes():
-    histograms = 20 * np.repeat(np.eye(100, dtype=int), 10, axis=1)
-    assert next(plans(histograms, 1)).quotas.sum() == 1280
-
-
 @pytest.mark.parametrize("selector", SELECTORS)
 def test_each_client_may_have_its_own_budget(selector):
     histograms = draw_split("dirichlet-0.5", 0)

@@ -5,14 +5,11 @@ import json
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord
-from flwr.clientapp import ClientApp
-from linear_nodes import two_calls
+from constant_sites import played, sites
 from random_fleets import Fleet
 
-from flwr_kldselect import Cohort, QuotaSampler, gradient_reply, label_source, secure_sum_mod
+from flwr_kldselect import Cohort, secure_sum_mod
 from flwr_kldselect.cli.main import main
-from flwr_kldselect.sim.local_grid import LocalGrid
 
 LIMITS = {
     "nothing": {},
@@ -47,36 +44,17 @@ def test_a_run_finds_the_centralised_optimum_whatever_limits_the_nodes(limit, se
     assert fleet.gap(model, target) < 0.08
 
 
-def test_so_it_does_under_secure_sums():
+def test_members_with_harder_samples_than_the_first_cannot_undo_every_step():
+    grid = sites([[60, 60], [50, 50]], loss_of=lambda node: 1 + 3 * node)
+    plans = played(grid, 20, max_clients=1).plans
+    assert sum(report.status == "failed" for report in plans.values()) == 1
+
+
+def test_secure_sums_have_the_same_weights():
     masked, strategy = Fleet(1, mods=[secure_sum_mod]).train(3, client_budget=16, secure_sum=True)
     plain, _ = Fleet(1).train(3, client_budget=16)
     np.testing.assert_allclose(masked, plain, atol=1e-5)
     assert all(report.verified for report in strategy.plans.values())
-
-
-def sites(counts, is_up=lambda node, number: True):
-    """Return nodes with these histograms, whose gradient is always the same."""
-    labels = [np.repeat(np.arange(len(row)), row) for row in counts]
-    app = ClientApp()
-    label_source(app)(lambda context: labels[context.node_id - 2])
-
-    @app.train()
-    def train(message, context):
-        node = context.node_id - 2
-        assert is_up(node, message.content["config"]["server-round"]), "the link is down"
-        samples = len(QuotaSampler(message, labels[node]))
-        return gradient_reply(message, [np.ones(2)], 1 + node / 100, samples)
-
-    grid = LocalGrid(app)
-    for node in range(len(counts)):
-        grid.add_node(node + 2, {"partition-id": node})
-    return grid
-
-
-def played(grid, rounds, **options):
-    strategy = two_calls(**options)
-    strategy.start(grid, ArrayRecord([np.zeros(2)]), rounds)
-    return strategy
 
 
 def by_node(report, attribute):

@@ -98,6 +98,16 @@ def test_private_steps():
         assert figure == shown([float(row["accuracy"]) for row in made]), (name, heading)
 
 
+def test_a_few_sites(methods):
+    for (name, heading), figure in printed("A few sites of unequal size").items():
+        split, _, measure = heading.partition(", ")
+        method, _ = methods("cifar10-sites")[name, split]
+        assert [*map(seed, method.runs)] == [0, 1, 2]
+        metric = {"": ACCURACY, "balanced": "server/balanced-accuracy"}[measure]
+        last = [np.mean([one.metrics[metric] for one in run.rounds[-5:]]) for run in method.runs]
+        assert figure == spread(100 * np.array(last)), (name, heading)
+
+
 def test_few_rounds(methods):
     for (name, length), figure in printed("Few rounds").items():
         found, rounds = methods("cifar10-few-rounds"), int(length.split()[0])

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from constant_sites import played, sites
 from manual import blocks
 from processes import ROOT, Sandbox
 from published import RESULTS, tables
@@ -33,21 +34,34 @@ def test_the_report_is_made_from_the_records(sweep, folder_of):
     assert tables(folder_of(sweep)) == (RESULTS / f"{sweep}.md").read_text(encoding="utf-8")
 
 
+def planned_rounds(histograms, run):
+    """Yield each round's clients and quotas. Those of one step follow from the weights."""
+    if run.aggregator == "one-step":
+        grid = sites(histograms, loss_of=lambda node: 1)
+        for report in played(grid, run.rounds, **selection_options(run)).plans.values():
+            yield map(int, report.clients), report.quotas
+        return
+    state = None
+    for _ in range(run.rounds):
+        plan = select(histograms, state=state, **selection_options(run))
+        state = plan.state
+        yield plan.clients, plan.quotas
+
+
 @pytest.mark.parametrize("split", ["dirichlet-0.1", "2-shards", "1-shard", "long-tail"])
 @pytest.mark.parametrize("sweep", ["cifar10", "cifar10-two-calls"])
 def test_the_selectors_still_make_the_recorded_plans(sweep, split, folder_of):
     replayed = set()
     for path in sorted((folder_of(sweep) / split).rglob("*.jsonl")):
-        record, state = read_record(path), None
+        record = read_record(path)
         run = Experiment.from_record(record.header["config"])
         planning = (run.selector, run.target, run.seed, run.client_budget)
         if planning in replayed or run.dropout:
             continue
         replayed.add(planning)
-        for line in record.rounds:
-            plan = select(record.header["histograms"], state=state, **selection_options(run))
-            state = plan.state
-            planned = dict(zip(plan.clients, plan.quotas.sum(axis=1), strict=True))
+        plans_now = planned_rounds(record.header["histograms"], run)
+        for line, (clients, quotas) in zip(record.rounds, plans_now, strict=True):
+            planned = dict(zip(clients, quotas.sum(axis=1), strict=True))
             assert planned == dict(zip(line["clients"], line["samples"], strict=True)), path
     assert len(replayed) >= (3 if sweep == "cifar10-two-calls" else 15)
 

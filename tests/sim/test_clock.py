@@ -47,8 +47,9 @@ def test_the_clock_counts_the_real_bytes_and_spares_end_a_round_early(tmp_path):
     slow = {**TIMED, "bandwidth": 0.01, "aggregator": "one-step", "partition": "iid"}
     exact = finish(tmp_path, "exact", **slow, bits_up=32, bits_down=32)
     rounded, spared = finish(tmp_path, **slow), finish(tmp_path, "spared", **slow, spare_clients=5)
-    seconds = [sum(line["time"] for line in rounds) for rounds in (exact, rounded, spared)]
-    assert sum(rounded[0]["bytes"]) / sum(exact[0]["bytes"]) == pytest.approx(0.41, abs=0.02)
+    # The model of round 1 is not rounded.
+    seconds = [sum(line["time"] for line in rounds[1:]) for rounds in (exact, rounded, spared)]
+    assert sum(rounded[1]["bytes"]) / sum(exact[1]["bytes"]) == pytest.approx(0.41, abs=0.02)
     assert seconds[1] / seconds[0] == pytest.approx(0.42, abs=0.03)
     assert seconds[2] < 0.6 * seconds[1]
     assert all(len(line["clients"]) >= 5 for line in spared)

@@ -252,8 +252,9 @@ def test_a_private_step_sends_no_count_of_targets(tmp_path, loss):
 
     @app.train()
     def handle(message, context):
-        seen.append(one_step(message, model, DataLoader(SENTENCES, 8), Y, loss=loss))
-        return seen[-1]
+        reply = one_step(message, model, DataLoader(SENTENCES, 8), Y, loss=loss)
+        seen.append(set(reply.content))  # now, since the server adds to the same object
+        return reply
 
     grid = LocalGrid(app)
     for node in (2, 3):
@@ -261,7 +262,7 @@ def test_a_private_step_sends_no_count_of_targets(tmp_path, loss):
         files = {"kldselect-noise-file": str(tmp_path / f"{node}.json")}
         grid.add_node(node, {"kldselect-num-classes": 3, **budgets, **files})
     KLDSelect(OneStep(fraction_evaluate=0.0), settle_time=0).start(grid, sent(model), 1)
-    assert [protocol.PASS_RECORD in reply.content for reply in seen] == [False, False]
+    assert [protocol.PASS_RECORD in records for records in seen] == [False, False]
 
 
 def test_gradient_reply_takes_the_number_of_targets():

@@ -132,8 +132,6 @@ def _fit(request: SelectionRequest, clients: Ints, quotas: Floats) -> Ints:
         # A class makes up for the rounds that lacked it. Older arrears are paid off slowly.
         rounds = request.state.round + 1 - request.state.last_pooled.astype(np.int64)
         wanted = np.clip(wanted + request.arrears(), wanted / 2, wanted * (rounds + _CATCH_UP))
-    # The classes that the cohort holds share the whole round, however many others there are.
-    wanted *= max(1, limits.sum() / (wanted @ held.any(axis=0)))
     for _ in range(min(_MOST_FITS, max(3, _FIT_CELLS // (len(quotas) * request.width)))):
         quotas *= wanted / np.maximum(quotas.sum(axis=0), 1e-9)
         np.minimum(quotas, held, out=quotas)
