@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -16,12 +15,13 @@ from flwr_kldselect.callers import refuse_central_dp
 from flwr_kldselect.checks import Count, check
 from flwr_kldselect.log import logger, one_line
 from flwr_kldselect.npy import views
-from flwr_kldselect.optimisers import noisy, pool, step
+from flwr_kldselect.optimisers import noisy, pool
 from flwr_kldselect.optimisers.arrays import Arrays, Values
 from flwr_kldselect.optimisers.baseline import Baseline, Loss, Verdict, pooled_loss
-from flwr_kldselect.optimisers.descent import Batch, Track, descend
+from flwr_kldselect.optimisers.carried import Carried
+from flwr_kldselect.optimisers.descent import Batch, descend
 from flwr_kldselect.optimisers.keywords import declares_keywords
-from flwr_kldselect.optimisers.step_size import Size, growth_for
+from flwr_kldselect.optimisers.step_size import growth_for
 from flwr_kldselect.optimisers.strategies import AggregateFn, FedAvgKeywords
 
 # The factor on the rate when steps are undone.
@@ -31,57 +31,6 @@ _PLENTY = 1e9
 # The share of the past in a usual round's weight.
 _WEIGHT_MEMORY = 0.8
 _OTHER_REFERENCE = f"{protocol.NEEDS_REFERENCE}, and the nodes' differ"
-
-
-@dataclass
-class _Memory:
-    """All that is carried from round to round.
-
-    A node measures BatchNorm's statistics on the weights that it was sent. So a model that has
-    them is returned with those weights, and its step is ``pending`` until it is sent again, with
-    ``blank`` statistics, which tell the nodes to measure anew. ``reference`` is the form of the
-    noise on which they do.
-    """
-
-    tracks: dict[str, Track] = field(default_factory=dict)
-    size: Size | None = None
-    baseline: Baseline = field(default_factory=Baseline)
-    usual_norm: float = 0.0
-    usual_weight: float = 0.0
-    pending: Arrays = field(default_factory=dict)
-    blank: Arrays = field(default_factory=dict)
-    reference: str | None = None
-
-    def as_dict(self) -> dict[str, Any]:
-        tracks = {name: (*state, *rest) for name, (state, *rest) in self.tracks.items()}
-        loss = self.baseline.loss
-        return {
-            **vars(self),
-            "tracks": tracks,
-            "size": self.size and tuple(self.size),
-            "baseline": {**vars(self.baseline), "loss": loss and tuple(loss)},
-        }
-
-    @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
-        if "baseline" not in saved:
-            saved = _from_format_3(saved)
-        tracks = {
-            name: Track(step.State(np.array(momentum), dict(factors)), *rest)
-            for name, (momentum, factors, *rest) in saved["tracks"].items()
-        }
-        loss = saved["baseline"]["loss"]
-        baseline = Baseline(**{**saved["baseline"], "loss": loss and Loss(*loss)})
-        size = saved["size"] and Size(*saved["size"])
-        return cls(**{**saved, "tracks": tracks, "size": size, "baseline": baseline})
-
-
-def _from_format_3(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 3 had no first model, and kept the first loss with the size."""
-    if saved["size"] is None:
-        return {**saved, "baseline": {"loss": None}}
-    first_loss, *size = saved["size"]
-    return {**saved, "size": size, "baseline": {"loss": (first_loss, first_loss, 0.0)}}
 
 
 @declares_keywords(kw_only=True)
@@ -118,7 +67,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         # Of the latest round: the nodes that were scaled down, and whether steps were undone.
         self.discounts: dict[int, float] = {}
         self.has_undone = False
-        self._memory, self._sent = _Memory(), ArrayRecord()
+        self._memory, self._sent = Carried(), ArrayRecord()
 
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *more: Any, **named: Any
@@ -136,7 +85,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         if server_round == self.length + 1:
             logger.warning("OneStep: the run goes on past num_rounds, with its last, smallest step")
         if server_round == 1:
-            self._memory = _Memory()
+            self._memory = Carried()
         self.discounts, self.has_undone = {}, False
         self._sent = _changed(arrays, self._memory.pending)
         self._sent.update({name: Array(a) for name, a in self._memory.blank.items()})
@@ -185,7 +134,7 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what ``state_dict`` gave."""
-        self._memory = _Memory.from_dict(state)
+        self._memory = Carried.from_dict(state)
 
     @property
     def length(self) -> int | None:
