@@ -20,6 +20,8 @@ _MOST_DECAY = 0.5
 _MOMENTUM = 0.85
 # The share of the past in an array's usual gradient norm.
 _NORM_MEMORY = 0.9
+# A round whose weight is spread as over more members than this stands for the whole federation.
+_FEW_MEMBERS = 6
 
 
 class Batch(NamedTuple):
@@ -33,6 +35,18 @@ class Batch(NamedTuple):
     loss: float
     heft: float
     held: float
+
+    @property
+    def norm_memory(self) -> float:
+        """Return how slowly the norm by which gradients are divided follows this round's.
+
+        With many members, a jump in the norm comes from the model, and is best evened out at
+        once. With few, it shows who was seated, and evening that out would lead the run to a
+        median of the nodes in place of their mean.
+        """
+        shares = np.array([share for share, _ in self.gradients])
+        members = shares.sum() ** 2 / (shares @ shares)
+        return 0.0 if members > _FEW_MEMBERS else _NORM_MEMORY
 
 
 class Track(NamedTuple):
@@ -65,10 +79,11 @@ def descend(
     """
     trained = {name: _real(model[name]) for name in trained_in(batch.gradients)}
     longest, directions = SHAMPOO.longest_block(trained), {}
+    memory = batch.norm_memory
     for name, weights in trained.items():
         downhill = pooled(name, weights, batch.gradients)
         if downhill.any():
-            track = _measured(tracks.get(name) or Track(step.init(weights)), downhill)
+            track = _measured(tracks.get(name) or Track(step.init(weights)), downhill, memory)
             is_growing = name in tracks and track.reach > tracks[name].reach
             reach = track.reach if is_growing else 1
             directions[name], state = _direction(
@@ -85,13 +100,13 @@ def descend(
     }, size
 
 
-def _measured(track: Track, downhill: Values) -> Track:
+def _measured(track: Track, downhill: Values, memory: float) -> Track:
     """Return the track with this gradient's length and direction taken in."""
     flat, earlier = downhill.ravel(), track.state.momentum
     # In float64, or the squares of a tiny gradient would vanish.
     norm = math.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64))
     cosine = float(np.vdot(downhill, earlier)) / (norm * float(np.linalg.norm(earlier)) or math.inf)
-    usual_square = _NORM_MEMORY * (track.usual_norm or norm) ** 2 + (1 - _NORM_MEMORY) * norm**2
+    usual_square = memory * (track.usual_norm or norm) ** 2 + (1 - memory) * norm**2
     reach = next_reach(track.reach, cosine, norm / (track.last_norm or norm))
     return Track(track.state, reach, math.sqrt(usual_square), norm)
 
@@ -108,7 +123,6 @@ def _direction(
     downhill = to_matrix(downhill)
     rows, columns = (np.asarray(downhill.any(axis=axis)) for axis in (1, 0))
     is_touched = np.outer(rows, columns)
-    # Not by its own norm: rounds that all pulled equally hard would lead to a median of the nodes.
     moved = downhill / max(track.usual_norm, float(np.finfo(downhill.dtype).tiny))
     moved *= batch.heft
     method = SHAMPOO._replace(update=partial(whitened, damping=damping_for(batch.held)))
