@@ -29,24 +29,26 @@ class Batch(NamedTuple):
 
     ``heft`` is the round's weight over that of a usual one: it is low if a large site is missing,
     and high when that site is back. ``held`` is the number of samples that all nodes hold.
+    ``is_whole`` tells that they all are in the round.
     """
 
     gradients: Sequence[tuple[float, Arrays]]
     loss: float
     heft: float
     held: float
+    is_whole: bool
 
     @property
     def norm_memory(self) -> float:
         """Return how slowly the norm by which gradients are divided follows this round's.
 
-        With many members, a jump in the norm comes from the model, and is best evened out at
-        once. With few, it shows who was seated, and evening that out would lead the run to a
+        With all nodes or many, a jump in the norm comes from the model, and is best evened out
+        at once. With few, it shows who was seated, and evening that out would lead the run to a
         median of the nodes in place of their mean.
         """
         shares = np.array([share for share, _ in self.gradients])
         members = shares.sum() ** 2 / (shares @ shares)
-        return 0.0 if members > _FEW_MEMBERS else _NORM_MEMORY
+        return 0.0 if self.is_whole or members > _FEW_MEMBERS else _NORM_MEMORY
 
 
 class Track(NamedTuple):

@@ -247,7 +247,8 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
         if loss is None:
             return noisy.descend(memory.tracks, model, shares, rounds, share_left, heft)
         gradients = [(share, node.part(protocol.GRADIENT)) for share, node in shares]
-        batch = Batch(gradients, loss.mean, heft, nodes[0].standing.held)
+        is_whole = math.isclose(sum(node.standing.share for node in nodes), 1)
+        batch = Batch(gradients, loss.mean, heft, nodes[0].standing.held, is_whole)
         changes, memory.size = descend(memory.tracks, memory.size, model, batch, share_left)
         return changes
 

@@ -9,7 +9,14 @@ from flwr.app import ArrayRecord, Context, Message
 from flwr.clientapp import ClientApp
 from flwr.common.serde import message_to_proto
 
-from flwr_kldselect import KLDSelect, OneStep, gradient_reply, label_source, secure_sum_mod
+from flwr_kldselect import (
+    KLDSelect,
+    OneStep,
+    RoundReport,
+    gradient_reply,
+    label_source,
+    secure_sum_mod,
+)
 from flwr_kldselect.sim.local_grid import LocalGrid
 
 NODES, ROUNDS, SHAPES = 10, 3, [(250, 250)] * 16
@@ -49,9 +56,16 @@ def measure(*, is_secure: bool = False, bits: int | None = None) -> str:
     strategy = KLDSelect(
         OneStep(fraction_evaluate=0.0), secure_sum=is_secure, bits=bits, settle_time=0
     )
-    began = time.process_time()
-    strategy.start(grid, ArrayRecord(arrays), ROUNDS)
-    server = (time.process_time() - began - grid.spent["not the server"]) / ROUNDS
+    ends = []
+
+    def leave_out_round_1(report: RoundReport) -> None:
+        """Its model is not rounded, since nobody knows yet which arrays are trained."""
+        ends.append(time.process_time())
+        if report.server_round == 1:
+            grid.spent.clear()
+
+    strategy.start(grid, ArrayRecord(arrays), 1 + ROUNDS, on_round=leave_out_round_1)
+    server = (ends[-1] - ends[0] - grid.spent["not the server"]) / ROUNDS
     node, down, up = (grid.spent[key] / NODES / ROUNDS for key in ("node", "down", "up"))
     return f"{down / 1e6:.2f} | {up / 1e6:.2f} | {node:.2f} | {server:.2f}"
 

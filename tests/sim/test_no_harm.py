@@ -73,7 +73,8 @@ def test_the_only_holder_of_a_class_teaches_it(knows_the_others):
     model = digit_model(others if knows_the_others else None)
     trained, reports = federated(model, digit_parts(fives, *others.chunk(6)), 30)
     assert accuracy(trained, *(part[TEST[1] == 5] for part in TEST)) > 85
-    assert accuracy(trained, *TEST) > 95
+    central, _ = federated(model, digit_parts(torch.arange(1400)), 30)
+    assert accuracy(trained, *TEST) > accuracy(central, *TEST) - 1.5
     assert all(len(report.replied) == 7 for report in reports)
 
 
