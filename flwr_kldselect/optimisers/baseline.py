@@ -16,7 +16,7 @@ from flwr_kldselect.optimisers.pool import Contribution, shares_of
 _USUAL_SPREAD = 0.3
 # After so many better rounds in a row, the first model is let go. To return to it later, as when
 # a new class raises the loss, would throw away all that the run has learnt.
-_ROUNDS_OF_PROOF = 3
+_ROUNDS_OF_PROOF = 2
 
 
 class Verdict(Enum):

@@ -50,6 +50,12 @@ def test_members_with_harder_samples_than_the_first_cannot_undo_every_step():
     assert sum(report.status == "failed" for report in plans.values()) == 1
 
 
+def test_a_run_that_has_clearly_gained_is_not_undone_by_a_jump_of_the_loss():
+    losses = iter([2.4, 2.1, 2.0, 2.9, 2.2])
+    plans = played(sites([[900, 900]], loss_of=lambda node: next(losses)), 5).plans
+    assert {report.status for report in plans.values()} == {"trained"}
+
+
 def test_secure_sums_have_the_same_weights():
     masked, strategy = Fleet(1, mods=[secure_sum_mod]).train(3, client_budget=16, secure_sum=True)
     plain, _ = Fleet(1).train(3, client_budget=16)
