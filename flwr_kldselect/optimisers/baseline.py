@@ -14,8 +14,8 @@ from flwr_kldselect.optimisers.pool import Contribution, shares_of
 
 # How far a node's loss is from the mean, as a share of it, until several nodes have shown that.
 _USUAL_SPREAD = 0.3
-# After so many better rounds in a row, the first model is let go. To return to it later, as when
-# a new class raises the loss, would throw away all that the run has learnt.
+# After so many better rounds, the first model is let go. To return to it later, as when a new
+# class or a lopsided round raises the loss, would throw away all that the run has learnt.
 _ROUNDS_OF_PROOF = 2
 
 
@@ -51,7 +51,8 @@ class Baseline:
             self.loss, self.model = loss, model
             return Verdict.UNCLEAR
         verdict = _compare(loss, self.loss)
-        self.better_rounds = self.better_rounds + 1 if verdict is Verdict.BETTER else 0
+        if verdict is Verdict.BETTER:
+            self.better_rounds += 1
         if self.better_rounds >= _ROUNDS_OF_PROOF:
             self.model = {}
         return verdict

@@ -223,7 +223,8 @@ train_metrics_aggr_fn, evaluate_metrics_aggr_fn
     def _undo(self) -> ArrayRecord:
         """Return the first model. Its loss is measured anew, in case it was low by chance."""
         memory, first = self._memory, self._memory.baseline.model
-        memory.tracks, memory.pending, memory.baseline = {}, {}, Baseline()
+        memory.tracks, memory.pending = {}, {}
+        memory.baseline = Baseline(better_rounds=memory.baseline.better_rounds)
         memory.size = memory.size and memory.size.scaled(_AFTER_UNDO)
         self.has_undone = True
         logger.info("OneStep: %s", protocol.UNDONE)

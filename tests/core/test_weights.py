@@ -51,7 +51,7 @@ def test_members_with_harder_samples_than_the_first_cannot_undo_every_step():
 
 
 def test_a_run_that_has_clearly_gained_is_not_undone_by_a_jump_of_the_loss():
-    losses = iter([2.4, 2.1, 2.0, 2.9, 2.2])
+    losses = iter([2.4, 2.1, 2.4, 2.0, 2.9])
     plans = played(sites([[900, 900]], loss_of=lambda node: next(losses)), 5).plans
     assert {report.status for report in plans.values()} == {"trained"}
 
